@@ -1,0 +1,41 @@
+"""Turn a PyTorch model into a checked, fast ExecuTorch program."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ptekit.errors import CheckError, PtekitError
+
+if TYPE_CHECKING:
+    from ptekit.models.model import Model
+    from ptekit.pipeline import export
+    from ptekit.plan import Plan
+    from ptekit.program import Program
+    from ptekit.recheck import check
+    from ptekit.report import Report
+    from ptekit.runtime.loaded import load
+    from ptekit.targets.base import Target
+
+__version__ = "0.1.0"
+__all__ = ["CheckError", "Model", "Plan", "Program", "PtekitError", "Report", "Target", "check", "export", "load"]
+
+# Importing torch takes seconds, so each name loads when it is first used.
+_HOMES = {
+    "Model": "ptekit.models.model",
+    "Plan": "ptekit.plan",
+    "Program": "ptekit.program",
+    "Report": "ptekit.report",
+    "Target": "ptekit.targets.base",
+    "check": "ptekit.recheck",
+    "export": "ptekit.pipeline",
+    "load": "ptekit.runtime.loaded",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ptekit' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,3 @@
+from ptekit.cli import main
+
+main()

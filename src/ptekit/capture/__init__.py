@@ -1,0 +1,59 @@
+"""Turn a model into a functional graph whose inputs and outputs are flat lists of tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch.export import ExportedProgram
+
+from ptekit.capture.dynamic import Dims, input_specs, requested_dims, traceable_example
+from ptekit.capture.flat import FlatModule
+from ptekit.capture.graph import Graph
+from ptekit.capture.unlift import unlift
+from ptekit.errors import PtekitError, explained
+from ptekit.isolation import borrowed
+from ptekit.models.model import Model
+from ptekit.signature import Layout, Signature, baked_text
+from ptekit.tensors import Tensors, fresh_copies
+
+
+@dataclass(frozen=True)
+class Captured:
+    model: Model
+    graph: Graph
+    signature: Signature
+
+
+def capture(model: Model) -> Captured:
+    leaves = model.named_leaves()
+    names = [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
+    if not names:
+        raise PtekitError("the model has no example inputs. Pass args=(tensor, ...), or --shape such as 1x3x224x224.")
+    dims = requested_dims(model)
+    example = traceable_example(names, fresh_copies(leaves[name] for name in names), dims)
+    program, outputs = _trace(model, example, dims)
+    inputs = input_specs(program, names, dims)
+    with explained("torch.export cannot remove the model's in-place operations"):
+        module, state = unlift(program)
+    baked = {name: baked_text(leaf) for name, leaf in leaves.items() if name not in names}
+    signature = Signature(inputs=inputs, positional=model.positional_names(), baked=baked, outputs=outputs)
+    return Captured(model, Graph(module, example, inputs, state), signature)
+
+
+def _trace(model: Model, example: Tensors, dims: list[Dims]) -> tuple[ExportedProgram, Layout]:
+    flat = FlatModule(model)
+    fix = "Change the model there, or give the dynamic axes fixed sizes." if any(dims) else "Change the model there."
+    try:
+        with borrowed(model.module), explained("torch.export cannot capture the model", fix):
+            program = torch.export.export(flat, fresh_copies(example), dynamic_shapes=(tuple(dims),), strict=False)
+    except PtekitError:
+        # Eager's own error is clearer than the tracer's, where there is one.
+        with borrowed(model.module), explained("the model does not run on its example inputs", "Check their shapes."):
+            flat(*fresh_copies(example))
+        raise
+    if not any(flat.layout.tensor_names()):
+        raise PtekitError(
+            "the model returns no tensor. Return tensors, alone or in tuples, lists, dicts or dataclasses."
+        )
+    return program, flat.layout

@@ -1,0 +1,39 @@
+"""The value that flows from capture to lowering."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+from torch.export import Dim, ExportedProgram
+
+from ptekit.signature import TensorSpec
+from ptekit.tensors import Tensors, fresh_copies
+
+
+@dataclass(frozen=True)
+class Graph:
+    module: fx.GraphModule
+    """ATen operators from tensors to a tuple of tensors. Each node's `meta["val"]` has its shape and dtype."""
+    example: Tensors
+    inputs: tuple[TensorSpec, ...]
+    state: tuple[str, ...]
+    """The buffers that each call updates."""
+
+    def fork(self) -> Graph:
+        """Copy the graph for editing. The tensors are shared: replace them, and never write into them."""
+        return replace(self, module=fx.GraphModule(self.module, copy.deepcopy(self.module.graph)).eval())
+
+    def output_values(self) -> list[torch.Tensor]:
+        """Give a fake tensor with the shape and dtype of each output."""
+        (output,) = self.module.graph.find_nodes(op="output")
+        return [node.meta["val"] for node in output.args[0]]
+
+    def export(self) -> ExportedProgram:
+        dims = tuple(
+            {index: Dim.DYNAMIC(min=axis.min, max=axis.max) for index, axis in spec.axes.items()}
+            for spec in self.inputs
+        )
+        return torch.export.export(self.module, fresh_copies(self.example), dynamic_shapes=dims, strict=False)

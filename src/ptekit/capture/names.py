@@ -1,0 +1,53 @@
+"""Names for nodes and graphs that stay the same from one export to the next."""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+
+import torch
+from torch import fx
+
+from ptekit.plan import NodeRef
+
+
+def operator_name(node: fx.Node) -> str:
+    """Name the operator without its overload, as in `aten::linear`."""
+    name = getattr(node.target, "name", None)
+    return str(name() if callable(name) else getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def module_path(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def node_refs(graph: fx.Graph) -> dict[NodeRef, fx.Node]:
+    calls: dict[str, list[str]] = {}
+    uses: Counter[tuple[str, int, str]] = Counter()
+    refs = {}
+    for node in graph.nodes:
+        if node.op == "call_function":
+            module, operator = module_path(node), operator_name(node)
+            # Each call of a module has its own key in the stack.
+            key = "/".join(node.meta.get("nn_module_stack", ())) if module else ""
+            keys = calls.setdefault(module, [])
+            if key not in keys:
+                keys.append(key)
+            call = keys.index(key)
+            refs[NodeRef(module=module, call=call, operator=operator, ordinal=uses[module, call, operator])] = node
+            uses[module, call, operator] += 1
+    return refs
+
+
+def fingerprint(graph: fx.Graph) -> str:
+    """Digest the operators, their wiring, their modules and the shapes of the weights."""
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    digest = hashlib.sha256()
+    for node in graph.nodes:
+        value = node.meta.get("val")
+        weight = tuple(value.shape) if node.op == "get_attr" and isinstance(value, torch.Tensor) else None
+        operator = operator_name(node) if node.op == "call_function" else node.op
+        sources = [positions[source] for source in node.all_input_nodes]
+        digest.update(repr((operator, module_path(node), sources, weight)).encode())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,68 @@
+"""From torch.export's program to a plain graph module that later stages can edit."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import fx, nn
+from torch.export import ExportedProgram
+from torch.fx.graph import CodeGen
+
+from ptekit.errors import PtekitError
+from ptekit.upstream import torch_internals
+
+aten = torch.ops.aten
+
+_WRAPPER = "wrapped"
+
+
+def unlift(program: ExportedProgram) -> tuple[fx.GraphModule, tuple[str, ...]]:
+    """Return the module, which shares only parameters with the user's, and the names of the buffers that it updates.
+
+    Its only in-place operations are the `copy_` calls at its end that update those buffers.
+    """
+    if any(torch_internals.may_mutate(node) for node in program.graph.nodes):
+        program = program.run_decompositions({})
+    if changed := list(program.graph_signature.parameters_to_mutate.values()):
+        name = changed[0].removeprefix(f"{_WRAPPER}.")
+        raise PtekitError(f"the model changes its parameter {name} as it runs. Keep such state in a buffer.")
+    source = program.module(check_guards=False)
+    graph, root, state = source.graph, nn.Module(), []
+    graph.set_codegen(CodeGen())
+    for node in list(graph.nodes):
+        _unwrap_module_paths(node)
+        if node.op == "get_attr":
+            _adopt(root, node.name, operator.attrgetter(node.target)(source))
+            node.target = node.name
+        elif node.target is aten._assert_tensor_metadata.default:
+            graph.erase_node(node)  # It pins dtypes and strides, which rewrites may change.
+        elif node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default  # Valid whatever the strides.
+        elif node.target is aten.copy_.default:
+            destination, value = node.args
+            node.replace_all_uses_with(value)
+            if destination.op == "placeholder":
+                graph.erase_node(node)  # ExecuTorch would turn a write to an input into an extra output.
+            else:
+                state.append(destination.target)
+    (output,) = graph.find_nodes(op="output")
+    output.args = (tuple(output.args[0]),)
+    module = fx.GraphModule(root, graph).eval()
+    return module, tuple(state)
+
+
+def _adopt(root: nn.Module, name: str, value: torch.Tensor | nn.Module) -> None:
+    if isinstance(value, nn.Module):
+        root.add_module(name, value)
+    elif isinstance(value, nn.Parameter):
+        root.register_parameter(name, nn.Parameter(value.detach().contiguous(), requires_grad=False))
+    else:
+        root.register_buffer(name, value.detach().clone(memory_format=torch.contiguous_format))
+
+
+def _unwrap_module_paths(node: fx.Node) -> None:
+    """Give paths as the user's model has them, for plans, reports and quantizers that filter by name."""
+    if stack := node.meta.get("nn_module_stack"):
+        inner = {key: (path.removeprefix(_WRAPPER).lstrip("."), kind) for key, (path, kind) in stack.items() if path}
+        node.meta["nn_module_stack"] = inner or stack

@@ -1,0 +1,194 @@
+"""The command line: argument parsing and printing only. Each command imports what it needs, so --help is instant."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import ptekit
+
+app = typer.Typer(
+    help="Turn a PyTorch model into a checked, fast ExecuTorch program (.pte).",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_MODELS = "A Hugging Face id or folder, torchvision:NAME, example:NAME, file.py:factory or a .pt2 file."
+File = Annotated[Path, typer.Argument(help="A .pte file.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and progress on stderr.")]
+Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' logs, and tracebacks.")]
+Data = Annotated[
+    str | None, typer.Option(help="A folder of images or audio, a table of sentences, an .npz, or 'random'.")
+]
+TextColumn = Annotated[list[str] | None, typer.Option(help="The table's text column. Give it twice for pairs.")]
+LabelColumn = Annotated[str | None, typer.Option(help="The table's label column.")]
+Weights = Annotated[str | None, typer.Option(help="A state dict or safetensors file to load strictly, or 'random'.")]
+MaxDrop = Annotated[float, typer.Option(help="The points of the task's metric that quantization may cost.")]
+MinSqnr = Annotated[float | None, typer.Option(help="The least SQNR in dB.  [default: fp32 50, fp16 30, quantized 20]")]
+CheckSamples = Annotated[
+    int | None, typer.Option(help="How many samples to run through the file.  [default: by target]")
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"ptekit {ptekit.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def export(
+    model: Annotated[str, typer.Argument(help=_MODELS)],
+    target: Annotated[
+        str | None, typer.Option("--target", "-t", help="See 'ptekit targets'.  [default: xnnpack]")
+    ] = None,
+    precision: Annotated[
+        str | None,
+        typer.Option("--precision", "-p", help="Such as fp32, fp16, int8 or int8-dynamic.  [default: the most exact]"),
+    ] = None,
+    output: Annotated[str, typer.Option("--output", "-o", help="A file or a folder.")] = ".",
+    data: Data = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    shape: Annotated[
+        list[str] | None, typer.Option(help="An input's shape: 1x3x224x224, ids=1x1..256 or 1..8x16:int64. Repeatable.")
+    ] = None,
+    weights: Weights = None,
+    max_drop: MaxDrop = 1.0,
+    min_sqnr: MinSqnr = None,
+    check_samples: CheckSamples = None,
+    no_check: Annotated[bool, typer.Option("--no-check", help="Write the file without running it.")] = False,
+    bare: Annotated[bool, typer.Option("--bare", help="Leave out preprocessing, labels and example inputs.")] = False,
+    plan: Annotated[Path | None, typer.Option(help="Replay the decisions in this plan.")] = None,
+    save_plan: Annotated[bool, typer.Option("--save-plan", help="Write the plan beside the file.")] = False,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export a model, check the program, and only then write it."""
+    from ptekit.cli.output import Output
+    from ptekit.files import output_path, require_writable
+    from ptekit.preflight import settle
+    from ptekit.report.terminal import report_rows
+    from ptekit.warm_up import start_compiler
+
+    with Output(as_json=as_json, verbose=verbose) as out:
+        chosen, _, _ = settle(target, precision, plan, has_data=data is not None)
+        require_writable(output_path(output, "model"))
+        start_compiler(chosen, verbose=verbose)
+        out.show("Starting")
+        program = ptekit.export(
+            model,
+            target=target,
+            precision=precision,
+            data=data,
+            text_columns=text_column or (),
+            label_column=label_column,
+            shapes=shape or (),
+            weights=weights,
+            plan=plan,
+            check=not no_check,
+            check_samples=check_samples,
+            max_drop=max_drop,
+            min_sqnr=min_sqnr,
+            bare=bare,
+            verbose=verbose,
+            progress=out,
+        )
+        file = str(program.save(output, plan=save_plan))
+        out.result({"file": file, **program.report.to_dict()}, report_rows(program.report, file))
+
+
+@app.command()
+def run(
+    file: File,
+    inputs: Annotated[
+        list[str] | None, typer.Argument(help="Texts, image or audio files, an .npz, or an .npy for each input.")
+    ] = None,
+    pair: Annotated[str | None, typer.Option(help="A second text, for models that take pairs.")] = None,
+    top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs in this .npz file.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Run a program on this host, with its own preprocessing and label names. With no input, run its example."""
+    from ptekit.cli.output import Output
+    from ptekit.warm_up import start_runtime
+
+    with Output(as_json=as_json, verbose=verbose) as out:
+        start_runtime(verbose=verbose)
+        from ptekit.cli.run import run_file
+
+        out.result(*run_file(file, inputs or [], pair, top, output, verbose=verbose))
+
+
+@app.command()
+def check(
+    file: File,
+    model: Annotated[str | None, typer.Option(help=f"Compare with this model, not the golden cases. {_MODELS}")] = None,
+    data: Data = None,
+    text_column: TextColumn = None,
+    label_column: LabelColumn = None,
+    weights: Weights = None,
+    precision: Annotated[
+        str | None, typer.Option("--precision", "-p", help="The precision of a file that does not state its own.")
+    ] = None,
+    max_drop: MaxDrop = 1.0,
+    min_sqnr: MinSqnr = None,
+    check_samples: CheckSamples = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Check a program against the golden cases saved beside it, or against a model and data."""
+    from ptekit.cli.output import Output
+    from ptekit.report.terminal import check_rows
+    from ptekit.warm_up import start_runtime
+
+    with Output(as_json=as_json, verbose=verbose) as out:
+        start_runtime(verbose=verbose)
+        report = ptekit.check(
+            file,
+            model,
+            data=data,
+            text_columns=text_column or (),
+            label_column=label_column,
+            weights=weights,
+            precision=precision,
+            check_samples=check_samples,
+            max_drop=max_drop,
+            min_sqnr=min_sqnr,
+            verbose=verbose,
+            progress=out,
+        )
+        out.result({"file": str(file), "check": report.to_dict()}, [("Passed", str(file)), *check_rows(report)])
+
+
+@app.command()
+def targets(as_json: Json = False) -> None:
+    """List the targets, their chips and precisions, and what is installed."""
+    from ptekit.cli.output import Output
+    from ptekit.cli.targets import describe_targets
+
+    with Output(as_json=as_json) as out:
+        out.result(*describe_targets())
+
+
+def main() -> None:
+    try:
+        sys.exit(app(prog_name="ptekit", standalone_mode="--json" not in sys.argv))
+    except typer.TyperException as error:
+        from ptekit.cli.output import error_document
+
+        typer.echo(f"error: {error.format_message()}", err=True)
+        typer.echo(error_document(ptekit.PtekitError(error.format_message())))
+        sys.exit(error.exit_code)

@@ -1,0 +1,108 @@
+"""From a path or an iterable to samples that fit the program. Each format has a file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ptekit.capture import Captured
+from ptekit.data import folder, npz, table
+from ptekit.data.batching import Piece, Sample, join_rows
+from ptekit.data.labels import Classes
+from ptekit.data.samples import SampleReader
+from ptekit.data.sampling import Spool, reservoir
+from ptekit.errors import PtekitError
+from ptekit.files import PathLike
+from ptekit.invent import invent_inputs
+
+DataSource = PathLike | Iterable[Any]
+
+RANDOM = "random"
+MOST_SCANNED = 10_000
+"""How many samples are drawn from an iterable, which may be endless."""
+_SELECTED = 1000
+_RANDOM_SAMPLES = 16
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A seeded random selection from the user's data. Samples are read from disk each time that they are needed."""
+
+    sources: Sequence[Callable[[], Iterable[Piece]]]
+    reader: SampleReader
+    notes: tuple[str, ...] = ()
+    is_random: bool = False
+
+    def __iter__(self) -> Iterator[Sample]:
+        return self._samples(self.sources)
+
+    def from_the_end(self) -> Iterator[Sample]:
+        """Calibration starts here, so that the check starts on samples that calibration has not seen."""
+        return self._samples(self.sources[::-1])
+
+    def _samples(self, sources: Iterable[Callable[[], Iterable[Piece]]]) -> Iterator[Sample]:
+        return join_rows(chain.from_iterable(source() for source in sources), self.reader.signature)
+
+
+def require_readable(data: DataSource | None) -> None:
+    """Catch a mistyped path before the model is loaded."""
+    if isinstance(data, str | os.PathLike) and data != RANDOM and not Path(data).expanduser().exists():
+        raise PtekitError(f"the data {data} does not exist. Pass a folder, a table of sentences or an .npz file.")
+
+
+def open_data(
+    data: DataSource,
+    captured: Captured,
+    wanted: int | None = None,
+    text_columns: Sequence[str] = (),
+    label_column: str | None = None,
+) -> Dataset:
+    """Select samples evenly from all of `data`, so that its order does not matter: 1,000, or `wanted` if more."""
+    size = max(_SELECTED, wanted or 0)
+    reader = SampleReader(captured.model, captured.signature, Classes.of(captured))
+    if not isinstance(data, str | os.PathLike):
+        dataset = _from_stream([data] if isinstance(data, Tensor | np.ndarray | Mapping) else data, reader, size)
+    elif data == RANDOM:
+        made_up = [partial(_random_piece, captured, seed) for seed in range(_RANDOM_SAMPLES)]
+        dataset = Dataset(made_up, reader, is_random=True)
+    elif Path(data).suffix.lower() == ".npz":
+        dataset = _from_stream(npz.read(Path(data).expanduser(), captured.signature), reader, size, most_scanned=None)
+    else:
+        path = Path(data).expanduser()
+        notes: list[str] = []
+        entries = (
+            folder.read(path, reader, notes)
+            if path.is_dir()
+            else table.read(path, reader, text_columns, label_column, notes)
+        )
+        dataset = Dataset(
+            [partial(reader.read_item, *entry) for entry in reservoir(entries, size)], reader, tuple(notes)
+        )
+    if next(iter(dataset), None) is None:
+        raise PtekitError("the data holds no samples. If it is a generator, it may have been used up already.")
+    return dataset
+
+
+def _from_stream(
+    items: Iterable[Any], reader: SampleReader, size: int, most_scanned: int | None = MOST_SCANNED
+) -> Dataset:
+    if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+        raise PtekitError(f"data is a {type(items).__name__}. Pass an iterable of samples, or a path.")
+    pieces = chain.from_iterable(reader.read(item, f"item {index} of the data") for index, item in enumerate(items))
+    spool = Spool(islice(pieces, most_scanned), size)
+    notes = (
+        (f"Only the first {most_scanned:,} samples of the data were looked at.",) if spool.seen == most_scanned else ()
+    )
+    return Dataset(spool.sources(), reader, notes)
+
+
+def _random_piece(captured: Captured, seed: int) -> list[Piece]:
+    return [Piece(invent_inputs(captured, np.random.default_rng([1, seed]), [x.shape for x in captured.graph.example]))]

@@ -1,0 +1,58 @@
+"""A folder of pictures or recordings. A sub-folder's name is the label of everything under it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ptekit.data.samples import SampleReader
+from ptekit.errors import PtekitError
+from ptekit.preprocess import Recipe
+from ptekit.preprocess.media import SUFFIXES
+
+
+def read(root: Path, reader: SampleReader, notes: list[str]) -> Iterator[tuple[Path, Any, str]]:
+    preprocess = reader.model.preprocess
+    medium = preprocess.medium if isinstance(preprocess, Recipe) else "image"
+    if preprocess is None or medium not in SUFFIXES:
+        raise PtekitError(
+            f"{root} is a folder, but {reader.model.name} has no preprocessing for pictures or sound.\n"
+            "  Pass a table for a text model or tensors in an .npz file, or give a ptekit.Model its preprocess."
+        )
+    files = list(_walk(root, SUFFIXES[medium]))
+    if not files:
+        raise PtekitError(f"{root} holds no {medium} files ({', '.join(sorted(SUFFIXES[medium]))}).")
+    folders = [parts[0] if len(parts := file.relative_to(root).parts) > 1 else "" for file in files]
+    labels = _labels(set(folders), root, reader, notes)
+    return ((file, labels.get(folder), str(file)) for file, folder in zip(files, folders, strict=True))
+
+
+def _walk(root: Path, suffixes: frozenset[str]) -> Iterator[Path]:
+    visited = set()
+    for folder, subfolders, names in os.walk(root, followlinks=True):
+        is_new = os.path.realpath(folder) not in visited  # Links may form a loop.
+        visited.add(os.path.realpath(folder))
+        subfolders[:] = sorted(name for name in subfolders if is_new and _is_visible(name))
+        yield from (
+            Path(folder, n) for n in sorted(names) if is_new and _is_visible(n) and Path(n).suffix.lower() in suffixes
+        )
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
+
+
+def _labels(folders: set[str], root: Path, reader: SampleReader, notes: list[str]) -> dict[str, Any]:
+    if reader.model.metric:
+        return {name: name for name in folders if name}
+    if reader.classes is None or folders == {""}:
+        return {}
+    try:
+        labels = reader.classes.index_folders(folders - {""})
+    except PtekitError as error:
+        raise PtekitError(f"a sub-folder of {root} is misnamed: {error}") from error
+    if not labels:
+        notes.append("The data's sub-folders are not named after the model's classes, so they were not used as labels.")
+    return labels

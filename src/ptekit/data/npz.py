@@ -1,0 +1,56 @@
+"""An .npz file with an array for each input, and perhaps one of labels. The first axis counts the samples."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from ptekit.data.samples import LABEL_NAMES
+from ptekit.errors import PtekitError, explained
+from ptekit.signature import Signature, TensorSpec
+
+
+def read(path: Path, signature: Signature) -> Iterator[dict[str, Any]]:
+    with explained(f"cannot read {path}", "Save it with numpy.savez."), ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        members = match_arrays(path, [name.removesuffix(".npy") for name in archive.namelist()], signature.inputs)
+        columns = {name: _rows(stack.enter_context(archive.open(f"{member}.npy"))) for name, member in members.items()}
+        counts = {members[name]: count for name, (count, _) in columns.items()}
+        if len(set(counts.values())) > 1:
+            raise PtekitError(f"the arrays in {path} differ in their first axis, which counts the samples: {counts}.")
+        for row in zip(*(rows for _, rows in columns.values()), strict=True):
+            yield dict(zip(columns, row, strict=True))
+
+
+def match_arrays(path: Path, arrays: Sequence[str], inputs: Sequence[TensorSpec]) -> dict[str, str]:
+    """Give the array for each input, and for `label`: by name if every input is named, or else in order."""
+    names = [spec.name for spec in inputs]
+    is_named = set(names) <= set(arrays)
+    labels = [array for array in arrays if array.lower() in LABEL_NAMES and not (is_named and array in names)]
+    rest = names if is_named else [array for array in arrays if array not in labels]
+    if len(rest) == len(names) + 1 and not labels and rest[-1].startswith("arr_"):
+        labels = [rest.pop()]
+    is_in_order = len(rest) == 1 or all(array.startswith("arr_") for array in rest)
+    if len(rest) != len(names) or len(labels) > 1 or not (is_named or is_in_order):
+        raise PtekitError(f"{path} holds {', '.join(arrays)}. Name its arrays {', '.join(names)} and, if any, label.")
+    return dict(zip([*names, "label"], [*rest, *labels], strict=False))
+
+
+def _rows(file: IO[bytes]) -> tuple[int, Iterator[Any]]:
+    """Read an array a row at a time, where numpy.load would read all of it."""
+    read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, is_column_major, dtype = read_header(file)
+    if dtype.hasobject or not shape:
+        raise ValueError("an array holds Python objects or a single number")
+    if is_column_major:
+        file.seek(0)
+        return shape[0], iter(npy.read_array(file))
+    size = dtype.itemsize * math.prod(shape[1:])
+    return shape[0], (np.frombuffer(file.read(size), dtype).reshape(shape[1:]).copy()[()] for _ in range(shape[0]))

@@ -1,0 +1,91 @@
+"""Read one sample, in any of the forms that people pass, into the program's inputs and a label."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ptekit.data.batching import Piece, split
+from ptekit.data.labels import Classes
+from ptekit.errors import PtekitError, describe
+from ptekit.models.model import Model
+from ptekit.preprocess import Recipe
+from ptekit.preprocess.media import read_image
+from ptekit.signature import Signature
+from ptekit.tensors import Tensors
+
+LABEL_NAMES = ("label", "labels", "target", "targets", "class", "category", "sentiment", "y")
+
+_RAW = str | os.PathLike | Image.Image
+
+
+@dataclass(frozen=True)
+class SampleReader:
+    model: Model
+    signature: Signature
+    classes: Classes | None
+
+    def read(self, sample: Any, origin: str) -> list[Piece]:
+        """Read an item of an iterable: tensors, or a text or picture for the model's preprocessing."""
+        first, *rest = sample if isinstance(sample, list | tuple) and sample else [sample]
+        if self.model.preprocess and len(rest) <= 1:
+            if isinstance(first, _RAW):
+                return self.read_item(first, rest[0] if rest else None, origin)
+            if isinstance(first, list | tuple) and all(isinstance(item, _RAW) for item in first):  # A loader's batch.
+                pairs = zip(first, rest[0] if rest else [None] * len(first), strict=False)
+                return [piece for item, label in pairs for piece in self.read_item(item, label, origin)]
+        with _blaming(origin):
+            return self._pieces(*self._tensors(sample))
+
+    def read_item(self, item: Any, label: Any, origin: str) -> list[Piece]:
+        """Read a text, a pair of texts, a picture or a file through the model's preprocessing."""
+        preprocess = self.model.preprocess
+        assert preprocess is not None
+        with _blaming(origin):
+            if isinstance(preprocess, Recipe):
+                inputs = self.signature.convert(preprocess.prepare(item, self.signature.inputs[0], may_cut=True))
+            else:
+                inputs, _ = self._tensors(preprocess(read_image(item) if isinstance(item, Path) else item))
+            return self._pieces(inputs, label)
+
+    def _tensors(self, sample: Any) -> tuple[Tensors, Any]:
+        own = self.model.arguments()
+        names = list(own)[: len(self.model.args) or None]
+        items = list(sample) if isinstance(sample, list | tuple) else [sample]
+        is_by_name = bool(items) and isinstance(items[0], Mapping)
+        if is_by_name and (not isinstance(own[names[0]], Mapping) or self.signature.inputs[0].name in items[0]):
+            given, rest = dict(items[0]), items[1:]
+            rest += [value for key, value in given.items() if str(key).lower() in LABEL_NAMES and key not in own]
+        elif len(items) in (len(names), len(names) + 1):
+            # Keyword arguments that a tuple cannot carry keep the example's values.
+            given, rest = own | dict(zip(names, items, strict=False)), items[len(names) :]
+        else:
+            raise PtekitError(f"it has {len(items)} parts. A sample holds {', '.join(names)}, and then a label or not.")
+        return self.signature.pick(self.signature.name_leaves((), given)), rest[0] if rest else None
+
+    def _pieces(self, inputs: Tensors, label: Any) -> list[Piece]:
+        for spec, x in zip(self.signature.inputs, inputs, strict=True):
+            if x.isnan().any():
+                raise PtekitError(f"{spec.name} holds NaN, which would spoil every range and metric. Remove it.")
+        pieces = split(inputs, label, self.signature)
+        return [replace(piece, labels=self._class_indices(piece.labels)) for piece in pieces]
+
+    def _class_indices(self, labels: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
+        if self.model.metric or labels is None:
+            return labels
+        indices = tuple(self.classes.index(label) for label in labels) if self.classes else (None,)
+        return None if None in indices else indices
+
+
+@contextmanager
+def _blaming(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise PtekitError(f"{origin}: {describe(error)}") from error

@@ -1,0 +1,139 @@
+"""Sentences: CSV, TSV or JSON Lines with a header, or plain text with one sentence a line."""
+
+from __future__ import annotations
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from ptekit.data.samples import LABEL_NAMES, SampleReader
+from ptekit.errors import PtekitError, did_you_mean, explained
+from ptekit.preprocess import Recipe
+
+Row = tuple[int, dict[str, Any]]
+
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+_TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "tweet", "document", "prompt", "question", "query")
+_PAIR_NAMES = (
+    *(("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis"), ("text_a", "text_b")),
+    *(("text", "text_pair"), ("question", "context"), ("question", "sentence"), ("query", "passage")),
+)
+_LINES_ABOVE_HEADER = 20
+
+
+def read(
+    path: Path, reader: SampleReader, text_columns: Sequence[str], label_column: str | None, notes: list[str]
+) -> Iterator[tuple[Any, Any, str]]:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise PtekitError(
+            f"cannot read {path} as data. Pass a folder, or a file ending in .npz, {', '.join(_SUFFIXES)}."
+        )
+    preprocess = reader.model.preprocess
+    if preprocess is None or (isinstance(preprocess, Recipe) and preprocess.medium != "text"):
+        raise PtekitError(
+            f"{path} holds sentences, but {reader.model.name} has no tokenizer. Pass a folder or an .npz."
+        )
+    wanted = [_plain(name) for name in text_columns]
+    with explained(f"cannot read {path}", "Save it as UTF-8."), path.open(encoding="utf-8-sig", newline="") as file:
+        rows = _rows(path, file, wanted)
+        if (first := next(rows, None)) is None:
+            return
+        texts = _text_columns(path, list(first[1]), wanted)
+        label = _label_column(path, [name for name in first[1] if name not in texts], label_column, notes)
+        for number, row in chain([first], rows):
+            item = [str(row.get(name) or "").strip() for name in texts]
+            if any(item):
+                value = row.get(label) if label else None
+                value = (value.strip() or None) if isinstance(value, str) else value
+                yield item[0] if len(item) == 1 else tuple(item), value, f"{path}, line {number}"
+
+
+def _rows(path: Path, file: Iterator[str], wanted: Sequence[str]) -> Iterator[Row]:
+    if path.suffix.lower() == ".jsonl":
+        yield from (_json_row(path, number, line) for number, line in enumerate(file, 1) if line.strip())
+        return
+    top = list(islice(file, _LINES_ABOVE_HEADER))
+    found = _find_header(top, wanted)
+    if found is None and path.suffix.lower() == ".txt" and not wanted:
+        yield from ((number, {"text": line}) for number, line in enumerate(chain(top, file), 1))
+        return
+    if found is None:
+        start = next((line.strip()[:80] for line in top if line.strip()), "")
+        raise PtekitError(
+            f"{path} has no column named {' or '.join(wanted or _TEXT_NAMES[:2])}. It starts with {start!r}.\n"
+            "  Give it a header, or name the column with --text-column."
+        )
+    position, delimiter, header = found
+    for number, cells in _cells(chain(top[position + 1 :], file), delimiter):
+        if any(cell.strip() for cell in cells[len(header) :]):
+            place = f"{path}, line {position + 1 + number}"
+            raise PtekitError(f"{place} has more cells than the header. Quote any text that holds {delimiter!r}.")
+        yield position + 1 + number, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
+
+
+def _json_row(path: Path, number: int, line: str) -> Row:
+    with explained(f"{path}, line {number}, is not a JSON object"):
+        return number, {_plain(key): value for key, value in json.loads(line).items()}
+
+
+def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    """Find the line, and the delimiter, that give the most columns with a text column among them."""
+    known = set(wanted) or {*_TEXT_NAMES, *chain(*_PAIR_NAMES)}
+    candidates = [
+        (position, delimiter, header)
+        for position, line in enumerate(lines)
+        for delimiter in "\t,;|"
+        if known & set(header := [_plain(cell) for _, cells in _cells([line], delimiter) for cell in cells])
+    ]
+    return max((found for found in candidates if found[0] == candidates[0][0]), key=lambda f: len(f[2]), default=None)
+
+
+def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Tab-separated files are mostly unquoted, so there a quote counts only if it encloses a whole cell."""
+    rows = csv.reader(
+        lines,
+        delimiter=delimiter,
+        skipinitialspace=True,
+        quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL,
+    )
+    for cells in rows:
+        yield rows.line_num, [_unquoted(cell) for cell in cells] if delimiter == "\t" else cells
+
+
+def _unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
+
+
+def _text_columns(path: Path, header: Sequence[str], wanted: Sequence[str]) -> Sequence[str]:
+    if wanted:
+        return [_column(path, header, name) for name in wanted]
+    choices: list[Sequence[str]] = [pair for pair in _PAIR_NAMES if set(pair) <= set(header)]
+    choices = choices or [[name] for name in header if name in _TEXT_NAMES]
+    if len(choices) != 1:
+        raise PtekitError(f"cannot tell which column of {path} is the text: {', '.join(header)}. Use --text-column.")
+    return choices[0]
+
+
+def _label_column(path: Path, others: Sequence[str], wanted: str | None, notes: list[str]) -> str | None:
+    if wanted is not None:
+        return _column(path, others, _plain(wanted))
+    choices = ["label"] if "label" in others else [name for name in others if name in LABEL_NAMES]
+    if len(choices) > 1:
+        raise PtekitError(f"cannot tell which column of {path} is the label: {', '.join(choices)}. Use --label-column.")
+    if not choices and any(others):
+        notes.append(f"No column of {path.name} is named label, so none was used. Name one with --label-column.")
+    return choices[0] if choices else None
+
+
+def _column(path: Path, header: Sequence[str], name: str) -> str:
+    if name not in header:
+        raise PtekitError(f"{path} has no column {name!r}. {did_you_mean(name, header)}")
+    return name
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()

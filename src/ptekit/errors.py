@@ -1,0 +1,63 @@
+"""The errors that a user can fix, and help in wording them."""
+
+from __future__ import annotations
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ptekit.report import CheckReport
+
+_LIBRARY_FOLDERS = (str(Path(__file__).parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
+
+
+class PtekitError(Exception):
+    """Something that the user can fix. The message gives the cause and the fix."""
+
+
+class UsageError(PtekitError):
+    """An option has a value that means nothing."""
+
+
+class CheckError(PtekitError):
+    """The program failed its check. `check` holds what was measured."""
+
+    def __init__(self, message: str, check: CheckReport | None = None) -> None:
+        super().__init__(message)
+        self.check = check
+
+
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
+    """Name the valid choices nearest to `name`, as a sentence."""
+    by_lowercase = {choice.lower(): choice for choice in valid}
+    nearest = difflib.get_close_matches(name.lower(), by_lowercase, n=3, cutoff=0)
+    return f"Nearest: {', '.join(by_lowercase[choice] for choice in nearest)}."
+
+
+def describe(error: BaseException) -> str:
+    """Shorten another library's exception to its first lines and the last line of the user's code that it passed."""
+    lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
+    summary = "\n  ".join(lines[:3])
+    if isinstance(error, PtekitError):
+        return summary
+    own = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARY_FOLDERS)
+    ]
+    place = f"\n  At {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
+    return f"{type(error).__name__}: {summary}{place}"
+
+
+@contextmanager
+def explained(what: str, fix: str = "") -> Iterator[None]:
+    """Turn another library's exception into a PtekitError that says what failed and what to do."""
+    try:
+        yield
+    except PtekitError:
+        raise
+    except Exception as error:
+        raise PtekitError(f"{what}: {describe(error)}" + (f"\n  {fix}" if fix else "")) from error

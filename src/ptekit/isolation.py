@@ -1,0 +1,121 @@
+"""Leave the caller's process and module as we found them."""
+
+from __future__ import annotations
+
+import copy
+import io
+import logging
+import os
+import random
+import sys
+import threading
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from typing import Any, TextIO, cast
+
+import numpy as np
+import torch
+from torch import nn
+
+# Tracing and everything saved below belong to the whole process, so jobs take turns.
+_turn = threading.RLock()
+
+
+def _forget_turn() -> None:
+    global _turn
+    _turn = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_forget_turn)
+
+
+@contextmanager
+def undisturbed_process(*, verbose: bool) -> Iterator[None]:
+    """Restore random state, logging, warnings and the environment afterwards; meanwhile hush other libraries."""
+    with _turn, ExitStack() as stack, warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        stack.callback(_restore_environment, dict(os.environ))
+        stack.callback(_restore_logging, logging.root.level, logging.root.handlers[:], logging.root.manager.disable)
+        if not verbose:
+            warnings.simplefilter("ignore")
+            logging.disable(logging.CRITICAL)
+            stack.enter_context(_hushed_streams())
+        yield
+
+
+class _Valve(io.TextIOBase):
+    """Drops text until it is opened. A logger that a library makes meanwhile keeps this stream, and must work later."""
+
+    def __init__(self) -> None:
+        self.outlet: Any = None
+
+    def write(self, text: str) -> int:
+        return len(text) if self.outlet is None else int(self.outlet.write(text))
+
+
+@contextmanager
+def _hushed_streams() -> Iterator[None]:
+    out, err = _Valve(), _Valve()
+    outlets = sys.stdout, sys.stderr
+    try:
+        with redirect_stdout(cast(TextIO, out)), redirect_stderr(cast(TextIO, err)):
+            yield
+    finally:
+        out.outlet, err.outlet = outlets
+
+
+def _restore_environment(saved: dict[str, str]) -> None:
+    for name in os.environ.keys() - saved.keys():
+        del os.environ[name]
+    os.environ.update(saved)
+
+
+def _restore_logging(level: int, handlers: list[logging.Handler], disabled: int) -> None:
+    logging.root.setLevel(level)
+    logging.root.handlers[:] = handlers
+    logging.disable(disabled)
+
+
+@contextmanager
+def borrowed(module: nn.Module) -> Iterator[nn.Module]:
+    """Lend `module` in eval mode with a private copy of its state, so that each loan starts from the same point.
+
+    A deep copy would double the weights, and fails on modules that hold a lock or a file.
+    """
+    originals = [(part, dict(vars(part))) for part in module.modules()]
+    was_training = module.training
+    clones: dict[int, Any] = {}
+    for part, attributes in originals:
+        vars(part).update({name: _private_copy(value, clones) for name, value in attributes.items()})
+    try:
+        if any(part.training for part, _ in originals):
+            _set_mode(module, training=False)
+        with torch.no_grad():
+            yield module
+    finally:
+        # An overridden train() may have side effects to undo, such as merged adapter weights.
+        if was_training:
+            _set_mode(module, training=True)
+        for part, attributes in originals:
+            vars(part).clear()
+            vars(part).update(attributes)
+
+
+def _set_mode(module: nn.Module, *, training: bool) -> None:
+    with suppress(NotImplementedError):  # A captured graph has its mode built in, and raises this.
+        module.train(training)
+
+
+def _private_copy(value: Any, clones: dict[int, Any]) -> Any:
+    if id(value) in clones:
+        return clones[id(value)]
+    if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
+        clones[id(value)] = value.detach().clone()
+    elif type(value) in (dict, OrderedDict, list, deque):
+        clones[id(value)] = container = copy.copy(value)
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            container[key] = _private_copy(item, clones)
+    return clones.get(id(value), value)

@@ -1,0 +1,67 @@
+"""From whatever the user names to a `Model`. Each source has a file, which loads only when it is needed."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from ptekit.errors import PtekitError
+from ptekit.files import PathLike
+from ptekit.models.model import Model
+from ptekit.models.weights import load_weights
+from ptekit.preprocess import Recipe
+
+ModelSource = nn.Module | ExportedProgram | Model | PathLike
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a source needs to know about the export."""
+
+    pretrained: bool
+    """False if the weights will be replaced, so that none need be fetched."""
+    dynamic: bool
+    """Whether the target can take dynamic shapes."""
+
+
+def load_model(source: ModelSource, *, weights: PathLike | None = None, dynamic: bool = True) -> Model:
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        model: Model = import_module(f"ptekit.models.{_source_of(name)}").load(name, Request(weights is None, dynamic))
+        return model if weights is None else load_weights(model, weights)
+    if weights is not None:
+        raise PtekitError("weights= is for a model given by name. Load them into your module yourself.")
+    if isinstance(source, ExportedProgram):
+        from ptekit.models.exported import from_program
+
+        return from_program(source)
+    if not isinstance(source, nn.Module | Model):
+        raise PtekitError(f"cannot export a {type(source).__name__}. Pass an nn.Module, an ExportedProgram or a name.")
+    return source if isinstance(source, Model) else Model(source)
+
+
+def _source_of(name: str) -> str:
+    if name.startswith("torchvision:"):
+        return "torchvision"
+    if name.startswith("example:"):
+        return "example"
+    if name.endswith(".py") or ".py:" in name:
+        return "factory"
+    return "exported" if name.lower().endswith(".pt2") else "hub"
+
+
+def with_inputs(model: Model, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any) -> Model:
+    """Put the caller's example inputs and dynamic shapes in place of the model's own."""
+    if args is None and kwargs is None:
+        return model if dynamic_shapes is None else replace(model, dynamic_shapes=dynamic_shapes)
+    # These may be the caller's own data, which never travels inside a .pte.
+    changed = replace(model, args=args, kwargs=kwargs or {}, dynamic_shapes=dynamic_shapes, shares_example=False)
+    # A recipe makes the model's own inputs, in their order.
+    if isinstance(model.preprocess, Recipe) and list(changed.named_leaves()) != list(model.named_leaves()):
+        return replace(changed, preprocess=None)
+    return changed

@@ -1,0 +1,64 @@
+"""The one type that every model source yields."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ptekit.errors import PtekitError
+from ptekit.preprocess import Recipe
+from ptekit.tensors import named_leaves
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A module with all that is needed to export it, feed it data and judge it."""
+
+    module: nn.Module
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    dynamic_shapes: Any = None
+    """As `torch.export.export` takes them. Every dynamic axis needs a maximum."""
+    preprocess: Recipe | Callable[[Any], Any] | None = None
+    """Turns a picture or a text into a sample. A recipe travels inside the .pte; a function cannot."""
+    labels: Sequence[str] | None = None
+    """The names of the classes that the first output scores."""
+    multi_label: bool = False
+    """Whether each class is scored on its own, so that top-1 does not apply."""
+    metric: Callable[[Any, Any], float] | None = None
+    """Scores one result against its label, from 0 to 1, higher being better. The default is top-1."""
+    shares_example: bool = True
+    """Whether `args` and `kwargs` may travel inside the .pte. Turn this off if they are someone's data."""
+    name: str = ""
+    notes: tuple[str, ...] = ()
+    """What the report should say about how the model was set up."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.module, nn.Module):
+            raise PtekitError(f"a Model's module must be an nn.Module, not {type(self.module).__name__}.")
+        args = () if self.args is None else self.args
+        object.__setattr__(self, "args", tuple(args) if type(args) in (tuple, list) else (args,))
+        object.__setattr__(self, "kwargs", dict(self.kwargs or {}))
+        object.__setattr__(self, "name", self.name or type(self.module).__name__)
+        if self.labels is not None:
+            object.__setattr__(self, "labels", tuple(map(str, self.labels)))
+
+    def positional_names(self) -> tuple[str, ...]:
+        """Name the parameters of `forward` that can be passed by position, and each item of its `*args`."""
+        parameters = inspect.signature(self.module.forward).parameters.values()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
+        if rest is None and len(self.args) > len(names):
+            raise PtekitError(f"got {len(self.args)} example inputs, but forward takes ({', '.join(names)}).")
+        return (*names, *(f"{rest}.{index}" for index in range(len(self.args) - len(names))))
+
+    def arguments(self) -> dict[str, Any]:
+        """Give `args` and then `kwargs`, all by name."""
+        return {**dict(zip(self.positional_names(), self.args, strict=False)), **self.kwargs}
+
+    def named_leaves(self) -> dict[str, Any]:
+        return dict(named_leaves(self.arguments()))

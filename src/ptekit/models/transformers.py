@@ -1,0 +1,100 @@
+"""A transformers model, with its own tokenizer, image processor or feature extractor."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch.export import Dim
+
+from ptekit.errors import PtekitError
+from ptekit.models import Request
+from ptekit.models.model import Model
+from ptekit.preprocess import ProcessorRecipe, TextRecipe
+
+FIXED_TOKENS = 128
+"""The length of the example text, and of every text on a target without dynamic shapes."""
+_TOKENS_IF_UNLIMITED = 512
+_LONGEST_RECORDING_SECONDS = 30
+_NO_HUB_CODE: dict[str, Any] = {"trust_remote_code": False}
+
+
+def load(name: str, request: Request) -> Model:
+    config = transformers.AutoConfig.from_pretrained(name, **_NO_HUB_CODE)
+    module = _module(name, config, request)
+    notes: tuple[str, ...] = ()
+    if config.is_encoder_decoder and module.can_generate():
+        module = module.get_encoder()
+        notes = ("Only the encoder of this encoder-decoder model is in the file.",)
+    for part in module.modules():
+        if hasattr(getattr(part, "config", None), "use_cache"):
+            part.config.use_cache = False  # Nothing would read the cache.
+    is_classifier = type(module).__name__.endswith(("Classification", "ClassificationWithTeacher", "Segmentation"))
+    model = Model(
+        module,
+        labels=[config.id2label[index] for index in range(config.num_labels)] if is_classifier else None,
+        multi_label=getattr(config, "problem_type", None) in ("multi_label_classification", "regression"),
+        notes=notes,
+    )
+    try:
+        return (_with_text if module.main_input_name == "input_ids" else _with_media)(model, name, request)
+    except OSError:
+        return replace(model, notes=(*notes, "The model comes with no tokenizer or processor, so it takes tensors."))
+
+
+def _module(name: str, config: Any, request: Request) -> Any:
+    kind = getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
+    if not request.pretrained:
+        return kind(config).float()
+    module, loading = kind.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(loading["missing_keys"]):
+        raise PtekitError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Pass --weights.")
+    return module
+
+
+def _with_text(model: Model, name: str, request: Request) -> Model:
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **_NO_HUB_CODE)
+    # Where its files are missing, transformers hands out a tokenizer that knows only the special tokens.
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
+        raise FileNotFoundError("no tokenizer.json")
+    wanted = {"input_ids", "attention_mask", *tokenizer.model_input_names}
+    inputs: Any = [key for key in inspect.signature(model.module.forward).parameters if key in wanted]
+    config: Any = model.module.config
+    pad_id = next(
+        (id_ for id_ in (getattr(config, "pad_token_id", None), tokenizer.pad_token_id) if id_ is not None), 0
+    )
+    recipe = TextRecipe(tokenizer=tokenizer.backend_tokenizer.to_str(), inputs=inputs, pad_id=pad_id)
+    limit = _token_limit(model.module, tokenizer)
+    example = recipe.invent(np.random.default_rng(0), (1, min(FIXED_TOKENS, limit)))
+    lengths = {key: {1: Dim.DYNAMIC(min=1, max=limit)} for key in inputs} if request.dynamic else None
+    return replace(model, kwargs=dict(zip(inputs, example, strict=True)), dynamic_shapes=lengths, preprocess=recipe)
+
+
+def _token_limit(module: Any, tokenizer: Any) -> int:
+    positions = getattr(module.config, "max_position_embeddings", None) or 0
+    # RoBERTa and its kin number positions from just past the padding index.
+    table = getattr(getattr(module.base_model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < 10**9]
+    return int(min(limits, default=_TOKENS_IF_UNLIMITED))
+
+
+def _with_media(model: Model, name: str, request: Request) -> Model:
+    key = str(model.module.main_input_name)
+    auto: Any = transformers.AutoImageProcessor if key == "pixel_values" else transformers.AutoFeatureExtractor
+    processor = auto.from_pretrained(name, **_NO_HUB_CODE)
+    recipe = ProcessorRecipe(
+        class_name=type(processor).__name__, config=json.loads(processor.to_json_string()), input_name=key
+    )
+    example = recipe.example(np.random.default_rng(0))
+    lengths = None
+    if recipe.medium == "audio" and example.ndim == 2 and request.dynamic:
+        rate = processor.sampling_rate
+        lengths = {key: {1: Dim.DYNAMIC(min=rate // 4, max=rate * _LONGEST_RECORDING_SECONDS)}}
+    return replace(model, kwargs={key: example}, dynamic_shapes=lengths, preprocess=recipe)

@@ -1,0 +1,45 @@
+"""Every decision of an export, as data that can be saved, edited and replayed."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+from typing import Literal
+
+from ptekit.files import PathLike, read_bytes, write_together
+from ptekit.precision import Precision
+from ptekit.schema import Schema
+
+
+class NodeRef(Schema):
+    """One operation, named in the model's own terms."""
+
+    module: str
+    """The path of the module that runs it; empty for the model's own `forward`."""
+    call: int = 0
+    """Which call of that module, where it is used more than once."""
+    operator: str
+    """Such as `aten::linear`."""
+    ordinal: int = 0
+    """Which use of the operator within that call."""
+
+    def __str__(self) -> str:
+        return f"{self.operator} #{self.ordinal} in call {self.call} of {self.module or 'forward'}"
+
+
+class Plan(Schema):
+    version: Literal[1] = 1
+    target: str
+    precision: Precision
+    fingerprint: str
+    """A digest of the captured graph's structure. Weights' values do not enter it."""
+    rewrites: tuple[str, ...]
+    keep_float: tuple[NodeRef, ...] = ()
+    """Operations that quantization leaves alone."""
+
+    @classmethod
+    def load(cls, path: PathLike) -> Plan:
+        return cls.from_json(read_bytes(path).removeprefix(codecs.BOM_UTF8), f"the plan {path}")
+
+    def save(self, path: PathLike) -> None:
+        write_together({Path(path): self.to_json().encode()})

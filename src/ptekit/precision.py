@@ -1,0 +1,53 @@
+"""The number formats that a program can compute in."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from ptekit.errors import UsageError, did_you_mean
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+    INT8 = "int8"
+    INT8_DYNAMIC = "int8-dynamic"
+    INT4 = "int4"
+    A16W16 = "a16w16"
+    A16W8 = "a16w8"
+    A16W4 = "a16w4"
+    A8W4 = "a8w4"
+
+    @classmethod
+    def parse(cls, text: str) -> Precision:
+        """Read our name for a precision or a vendor's, in any letter case."""
+        spellings = {**{precision.value: precision for precision in cls}, **_OTHER_SPELLINGS}
+        name = text.strip().lower().replace("_", "-")
+        if name not in spellings:
+            raise UsageError(f"unknown precision {text!r}. {did_you_mean(name, cls)}")
+        return spellings[name]
+
+    @property
+    def is_quantized(self) -> bool:
+        return self not in (Precision.FP32, Precision.FP16, Precision.BF16)
+
+    @property
+    def needs_calibration(self) -> bool:
+        """Whether activation ranges are fixed at export, from data."""
+        return self.is_quantized and self not in (Precision.INT8_DYNAMIC, Precision.INT4)
+
+
+_OTHER_SPELLINGS = {
+    "float32": Precision.FP32,
+    "float16": Precision.FP16,
+    "bfloat16": Precision.BF16,
+    "8a8w": Precision.INT8,
+    "a8w8": Precision.INT8,
+    "8da8w": Precision.INT8_DYNAMIC,
+    "8da4w": Precision.INT4,
+    "16a16w": Precision.A16W16,
+    "16a8w": Precision.A16W8,
+    "16a4w": Precision.A16W4,
+    "8a4w": Precision.A8W4,
+}

@@ -1,0 +1,58 @@
+"""Read pictures and sound, and make up stand-ins for them."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter, ImageOps
+
+from ptekit.errors import explained
+
+Waveform = np.ndarray[Any, np.dtype[np.float32]]
+
+SUFFIXES = {
+    "image": frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}),
+    "audio": frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff"}),
+}
+
+
+def read_image(source: str | Path | Image.Image) -> Image.Image:
+    """Give the picture upright, in 8-bit RGB."""
+    if not isinstance(source, Image.Image):
+        with explained(f"cannot read the image {source}"), Image.open(source) as file:
+            return read_image(ImageOps.exif_transpose(file))
+    if source.mode.startswith("I;16"):
+        source = Image.fromarray((np.asarray(source) >> 8).astype(np.uint8))  # Pillow's own conversion clips.
+    return source.convert("RGB")
+
+
+def read_audio(path: str | Path, rate: int) -> Waveform:
+    """Give the recording in mono at `rate`."""
+    import soundfile
+    from scipy.signal import resample_poly
+
+    with explained(f"cannot read the recording {path}"):
+        channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    return np.asarray(resample_poly(channels.mean(axis=1), rate, own_rate), dtype=np.float32)
+
+
+def made_up_image(rng: np.random.Generator, size: int = 256) -> Image.Image:
+    """Draw overlapping discs of all sizes, which have the edges and the spectrum of a photograph."""
+    image = Image.new("RGB", (size, size), "grey")
+    canvas = ImageDraw.Draw(image)
+    for radius in np.sort(size / 2 / np.sqrt(rng.uniform(1, 600, 400)))[::-1]:
+        x, y = rng.uniform(0, size, 2)
+        colour = np.clip(rng.uniform(20, 235) + rng.normal(0, 30, 3), 0, 255).astype(int)
+        canvas.ellipse((x - radius, y - radius, x + radius, y + radius), fill=tuple(colour.tolist()))
+    return image.filter(ImageFilter.GaussianBlur(0.7))
+
+
+def made_up_audio(rng: np.random.Generator, length: int, rate: int) -> Waveform:
+    """Hum at a wandering pitch, in syllables, over faint noise."""
+    time = np.arange(length) / rate
+    phase = 2 * np.pi * np.cumsum(rng.uniform(100, 220) * (1 + 0.2 * np.sin(rng.uniform(2, 6) * time))) / rate
+    voice = sum(rng.uniform() / harmonic * np.sin(harmonic * phase) for harmonic in range(1, 16))
+    syllables = np.sin(rng.uniform(8, 14) * time) ** 2
+    return np.asarray(0.1 * voice * syllables + rng.normal(0, 0.003, length), dtype=np.float32)

@@ -1,0 +1,37 @@
+"""Announce and time the stages of a long job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Progress:
+    """Times each stage and shows nothing. A subclass shows them by overriding `show` and `finish`."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = {}
+        self._stage = ""
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        self._stage, start = name, time.perf_counter()
+        self.show(name)
+        yield
+        self.seconds[name] = round(time.perf_counter() - start, 2)
+        self.finish(name, self.seconds[name])
+
+    def count(self, items: Iterable[T], noun: str) -> Iterator[T]:
+        for number, item in enumerate(items, 1):
+            self.show(f"{self._stage}: {noun} {number}")
+            yield item
+
+    def show(self, status: str) -> None:
+        """Called when the work in hand changes."""
+
+    def finish(self, stage: str, seconds: float) -> None:
+        """Called when a stage is done."""

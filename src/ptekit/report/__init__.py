@@ -1,0 +1,117 @@
+"""The typed result of an export or a check."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from ptekit.plan import Plan
+from ptekit.precision import Precision
+from ptekit.schema import Schema
+
+
+class Evidence(StrEnum):
+    RAN = "ran"
+    EMULATED = "emulated"
+    INTERMEDIATE_CHECKED = "intermediate checked"
+    SIMULATED = "simulated"
+    NOT_RUN = "not run"
+
+
+class CpuOperator(Schema):
+    operator: str
+    count: int
+    first_in: str
+    """The module path of its first use."""
+    reason: str
+
+
+class Delegation(Schema):
+    partitions: int
+    delegated: int
+    on_cpu: tuple[CpuOperator, ...]
+
+    @property
+    def total(self) -> int:
+        return self.delegated + sum(operator.count for operator in self.on_cpu)
+
+    @property
+    def share(self) -> float:
+        """The part of all operations, by count, that delegates run."""
+        return self.delegated / max(self.total, 1)
+
+
+class OutputError(Schema):
+    name: str
+    sqnr_db: float
+    """Against the eager float model, over all the inputs compared."""
+    simulation_db: float | None = None
+    """Against the simulated quantized graph."""
+
+
+class Accuracy(Schema):
+    """A task metric, in points from 0 to 100."""
+
+    metric: str
+    labelled: bool
+    """False if the float model's own probabilities stood in for labels."""
+    evidence: Evidence
+    samples: int
+    before: float
+    after: float
+    drop_interval: tuple[float, float]
+    """The 90% confidence interval of the loss."""
+    max_drop: float
+
+    @property
+    def drop(self) -> float:
+        return self.before - self.after
+
+
+class Latency(Schema):
+    median_ms: float
+    threads: int
+
+
+class CheckReport(Schema):
+    evidence: Evidence
+    inputs_run: int = 0
+    outputs: tuple[OutputError, ...] = ()
+    accuracy: tuple[Accuracy, ...] = ()
+    """Empty if no task metric was measured. On an emulator, a second entry covers all the data in simulation."""
+    latency: Latency | None = None
+    """On this host and the example input. An emulator's time says nothing about a device, and is left out."""
+    notes: tuple[str, ...] = ()
+    failures: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        from ptekit.report.terminal import as_text, check_rows
+
+        return as_text(check_rows(self))
+
+
+class Report(Schema):
+    version: Literal[1] = 1
+    model: str
+    target: str
+    precision: Precision
+    size_bytes: int
+    inputs: tuple[str, ...]
+    delegation: Delegation
+    check: CheckReport
+    plan: Plan
+    notes: tuple[str, ...] = ()
+    seconds: dict[str, float] = {}
+    """The time that each stage took."""
+
+    @property
+    def evidence(self) -> Evidence:
+        return self.check.evidence
+
+    def __str__(self) -> str:
+        from ptekit.report.terminal import as_text, report_rows
+
+        return as_text(report_rows(self))
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))

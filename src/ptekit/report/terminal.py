@@ -1,0 +1,82 @@
+"""Reports as a summary that fits one screen."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterable, Iterator
+
+from ptekit.report import Accuracy, CheckReport, Delegation, Evidence, Report
+
+Row = tuple[str, str]
+
+_MOST_LISTED = 4
+_MEANINGS = {
+    Evidence.RAN: "this file, on this host",
+    Evidence.EMULATED: "this file, on the vendor's emulator",
+    Evidence.INTERMEDIATE_CHECKED: "what goes into the vendor's compiler",
+    Evidence.SIMULATED: "the graph in PyTorch, not the file",
+    Evidence.NOT_RUN: "nothing shows that this file is right",
+}
+
+
+def printable(text: str) -> str:
+    """Show control characters in a name or label, rather than let the terminal obey them."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+
+
+def as_text(rows: Iterable[Row]) -> str:
+    return "\n".join(printable(f"{label:<11}{text}") for label, text in rows)
+
+
+def size_text(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
+
+
+def report_rows(report: Report, file: str | None = None) -> Iterator[Row]:
+    yield ("File", f"{file}, {size_text(report.size_bytes)}") if file else ("Size", size_text(report.size_bytes))
+    yield "Model", f"{report.model}, {report.precision} for {report.target}"
+    yield from _listed("Inputs", list(report.inputs))
+    yield from _delegation_rows(report.delegation)
+    yield from check_rows(report.check)
+    yield from (("Note", note) for note in report.notes)
+
+
+def check_rows(check: CheckReport) -> Iterator[Row]:
+    yield from (("Accuracy", _accuracy_text(accuracy)) for accuracy in check.accuracy)
+    worst_first = sorted(check.outputs, key=lambda output: output.sqnr_db)
+    yield from _listed("Error", [f"{output.name}: {_error_text(output.sqnr_db)}" for output in worst_first])
+    count = f", {check.inputs_run} inputs" if check.inputs_run else ""
+    yield "Evidence", f"{check.evidence} ({_MEANINGS[check.evidence]}{count})"
+    if check.latency:
+        yield "Latency", f"{check.latency.median_ms:.2f} ms on this host, {check.latency.threads} threads"
+    elif check.evidence is Evidence.EMULATED:
+        yield "Latency", "not measured: an emulator's time says nothing about the device"
+    yield from (("Note", note) for note in check.notes)
+
+
+def _delegation_rows(delegation: Delegation) -> Iterator[Row]:
+    if not delegation.partitions:
+        yield "Delegated", f"none of {delegation.total} operations: all run on ExecuTorch's own CPU kernels"
+        return
+    partitions = f"{delegation.partitions} partition{'s' if delegation.partitions > 1 else ''}"
+    yield "Delegated", f"{delegation.share:.0%} of {delegation.total} operations, in {partitions}"
+    yield from _listed("On the CPU", [f"{op.count} x {op.operator}: {op.reason[:80]}" for op in delegation.on_cpu])
+
+
+def _listed(label: str, lines: list[str]) -> Iterator[Row]:
+    if len(lines) > _MOST_LISTED + 1:
+        lines = [*lines[:_MOST_LISTED], f"and {len(lines) - _MOST_LISTED} more; --json lists them all"]
+    yield from ((label if index == 0 else "", line) for index, line in enumerate(lines))
+
+
+def _error_text(sqnr_db: float) -> str:
+    return "the same as eager" if sqnr_db == math.inf else f"{sqnr_db:.1f} dB SQNR against eager"
+
+
+def _accuracy_text(accuracy: Accuracy) -> str:
+    low, high = accuracy.drop_interval
+    return (
+        f"{accuracy.metric} {accuracy.before:.1f} -> {accuracy.after:.1f} on {accuracy.samples} samples, "
+        f"{accuracy.evidence} (loss {low:.1f} to {high:.1f}, budget {accuracy.max_drop:g})"
+    )

@@ -1,0 +1,43 @@
+"""Graph rewrites. Each edits a private copy of the graph and, `to_half` aside, leaves its results as they were."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from torch import fx
+
+from ptekit.capture.graph import Graph
+from ptekit.errors import PtekitError, did_you_mean, explained
+from ptekit.rewrites.attention import plain_attention
+from ptekit.rewrites.batch_norm import fold_batch_norm
+from ptekit.rewrites.constants import fold_constants
+from ptekit.rewrites.duplicates import merge_duplicates
+from ptekit.rewrites.half import to_half
+from ptekit.rewrites.linear import matmul_to_linear
+from ptekit.rewrites.no_ops import drop_no_ops
+from ptekit.rewrites.reshape import infer_dynamic_size
+
+REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
+    function.__name__: function
+    for function in (
+        drop_no_ops,
+        fold_batch_norm,
+        fold_constants,
+        infer_dynamic_size,
+        matmul_to_linear,
+        merge_duplicates,
+        plain_attention,
+        to_half,
+    )
+}
+
+
+def rewrite(graph: Graph, names: Sequence[str]) -> Graph:
+    graph = graph.fork()
+    for name in names:
+        if name not in REWRITES:
+            raise PtekitError(f"the plan names the unknown rewrite {name!r}. {did_you_mean(name, REWRITES)}")
+        with explained(f"the rewrite {name} failed", "Pass a --plan that leaves it out."):
+            REWRITES[name](graph.module)
+            graph.module.graph.eliminate_dead_code()
+    return graph.fork()  # A copy holds only the tensors that are still used.

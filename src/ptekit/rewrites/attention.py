@@ -1,0 +1,118 @@
+"""Attention as matmul, softmax, matmul, which a CPU delegate takes whole.
+
+The stock decomposition guards its softmax against fully masked rows. That guard looks at every score, in every layer,
+on slow kernels outside the delegate. Here the mask alone is examined, and layers that share a mask share that work.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ptekit.rewrites.editing import replace_with, value_of
+from ptekit.upstream.torch_internals import named_arguments
+
+aten = torch.ops.aten
+
+# Heads are taken in groups whose scores fit in a core's own cache, which is about 1 MB on recent phones and servers.
+SCORES_PER_GROUP = 1 << 18
+MOST_GROUPS = 16
+
+
+def plain_attention(module: fx.GraphModule) -> None:
+    for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+        arguments = named_arguments(node)
+        query, key, value = value_of([arguments[name] for name in ("query", "key", "value")])
+        has_fixed_width = isinstance(query.shape[-1], int)
+        if arguments.pop("dropout_p") == 0 and has_fixed_width and query.ndim == key.ndim == value.ndim:
+            arguments["attn_mask"] = _unexpanded(arguments["attn_mask"])
+            replace_with(node, _attention, arguments)
+
+
+def _unexpanded(mask: fx.Node | None) -> Any:
+    """Broadcasting does for free what `expand` does by copying."""
+    while mask is not None and mask.target is aten.expand.default:
+        mask = mask.all_input_nodes[0]
+    return mask
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if enable_gqa:
+        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+    batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+    length, key_length = query.shape[-2], key.shape[-2]
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+    bias, has_keys = _bias(attn_mask, is_causal, length, key_length, query.dtype)
+    query, key, value = (
+        _stack_heads(x, batch) for x in (query if scale == 1 else query * scale, key.transpose(-1, -2), value)
+    )
+    if bias is not None:
+        is_shared = all(statically_known_true(size == 1) for size in bias.shape[:-2])
+        bias = bias.reshape(1, *bias.shape[-2:]) if is_shared else _stack_heads(bias, batch)
+    mixed = _mix_in_groups(query, key, value, bias).reshape(*batch, length, value.shape[-1])
+    return mixed if has_keys is None else mixed * has_keys
+
+
+def _repeat_heads(x: Tensor, heads: int) -> Tensor:
+    if statically_known_true(x.shape[-3] == heads):
+        return x
+    return x.unsqueeze(-3).expand(*x.shape[:-2], heads // x.shape[-3], *x.shape[-2:]).flatten(-4, -3)
+
+
+def _stack_heads(x: Tensor, batch: Sequence[int]) -> Tensor:
+    return x.expand(*batch, *x.shape[-2:]).reshape(math.prod(batch), *x.shape[-2:])
+
+
+def _bias(
+    mask: Tensor | None, is_causal: bool, length: int, key_length: int, dtype: torch.dtype
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return what to add to the scores, and a factor that is zero for rows with no key left, as in eager."""
+    if is_causal:
+        causal = torch.arange(length).unsqueeze(1) >= torch.arange(key_length)
+        if mask is None:
+            return _additive(causal, dtype), None
+        mask = mask & causal if mask.dtype == torch.bool else mask + _additive(causal, dtype)
+    if mask is None:
+        return None, None
+    mask = mask.reshape(1, mask.numel()) if mask.ndim < 2 else mask
+    has_keys = (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
+    # An empty row is opened up, so that its softmax is finite, and is zeroed afterwards.
+    if mask.dtype == torch.bool:
+        return _additive(mask | ~has_keys, dtype), has_keys.to(dtype)
+    return mask.masked_fill(~has_keys, 0).to(dtype), has_keys.to(dtype)
+
+
+def _additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.where(allowed, torch.full((), 0.0, dtype=dtype), torch.full((), -math.inf, dtype=dtype))
+
+
+def _mix_in_groups(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    heads, scores_per_head = query.shape[0], query.shape[1] * key.shape[2]
+    if not isinstance(heads, int) or not isinstance(scores_per_head, int):
+        return _mix(query, key, value, bias)
+    # Equal groups, and few enough that a large batch does not make a large graph.
+    step = math.ceil(heads / min(heads, MOST_GROUPS, math.ceil(heads * scores_per_head / SCORES_PER_GROUP) or 1))
+    if step == heads:
+        return _mix(query, key, value, bias)
+    groups = [slice(start, min(start + step, heads)) for start in range(0, heads, step)]
+    return torch.cat(
+        [_mix(query[g], key[g], value[g], bias if bias is None or len(bias) == 1 else bias[g]) for g in groups]
+    )
+
+
+def _mix(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:
+    scores = torch.bmm(query, key)
+    return torch.bmm((scores if bias is None else scores + bias).softmax(-1), value)

@@ -1,0 +1,88 @@
+"""Tools for editing a graph while keeping the shape and dtype of every node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from ptekit.capture.names import operator_name
+
+_PROVENANCE = ("nn_module_stack", "stack_trace")
+
+
+def value_of(argument: Any) -> Any:
+    """Replace each node in `argument` by its fake value."""
+    return fx.map_arg(argument, lambda node: node.meta["val"])
+
+
+def fake_mode(graph: fx.Graph) -> Any:
+    return graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode
+
+
+def constant_value(module: fx.GraphModule, node: Any) -> Tensor | None:
+    """Return the tensor that `node` reads, if no call of the model changes it."""
+    if not isinstance(node, fx.Node) or node.op != "get_attr":
+        return None
+    if any(user.target is torch.ops.aten.copy_.default and user.args[0] is node for user in node.users):
+        return None
+    value = getattr(module, str(node.target))
+    return value if isinstance(value, Tensor) else None
+
+
+def add_constant(module: fx.GraphModule, value: Tensor, before: fx.Node) -> fx.Node:
+    with module.graph.inserting_before(before):
+        node = module.graph.create_node("get_attr", "pending", name=f"constant_{before.name}")
+    node.target = node.name
+    while hasattr(module, node.target):
+        node.target += "_"
+    value = value.detach().contiguous()
+    module.register_buffer(node.target, value)
+    node.meta["val"] = fake_mode(module.graph).from_tensor(value, static_shapes=True)
+    return node
+
+
+def add_call(before: fx.Node, operator: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(operator, args, kwargs)
+    _inherit(node, before)
+    refresh(node)
+    return node
+
+
+def refresh(node: fx.Node) -> None:
+    """Work out the node's shape and dtype again, from its inputs'."""
+    assert callable(node.target)
+    with fake_mode(node.graph):
+        node.meta["val"] = node.target(*value_of(node.args), **value_of(node.kwargs))
+    node.meta.pop("tensor_meta", None)
+
+
+def replace_with(node: fx.Node, function: Callable[..., Tensor], arguments: Mapping[str, Any]) -> None:
+    """Replace `node` by the operators that `function(**arguments)` runs."""
+    sources = {name: argument for name, argument in arguments.items() if isinstance(argument, fx.Node)}
+    # The tracer tells inputs apart by identity, and one node may serve as several arguments.
+    distinct = list(dict.fromkeys(sources.values()))
+
+    def on_values(*values: Any) -> Tensor:
+        return function(**{**arguments, **{name: values[distinct.index(source)] for name, source in sources.items()}})
+
+    with fake_mode(node.graph):
+        traced = make_fx(on_values, pre_dispatch=True)(*value_of(distinct)).graph
+    traced.eliminate_dead_code()
+    copies = dict(zip(traced.find_nodes(op="placeholder"), distinct, strict=True))
+    with node.graph.inserting_before(node):
+        result = node.graph.graph_copy(traced, copies)
+    for new in set(copies.values()) - set(distinct):
+        _inherit(new, node)
+        new.meta["stands_for"] = operator_name(node)
+    assert isinstance(result, fx.Node)
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
+
+
+def _inherit(new: fx.Node, old: fx.Node) -> None:
+    new.meta.update({key: old.meta[key] for key in _PROVENANCE if key in old.meta})

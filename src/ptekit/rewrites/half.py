@@ -1,0 +1,71 @@
+"""Store weights and do the heavy work in float16, while inputs and outputs keep the model's own dtypes.
+
+As under autocast, matrix products are narrowed, operators that overflow easily are widened, and the rest follow
+their inputs.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ptekit.rewrites.editing import add_call, add_constant, constant_value, refresh, value_of
+from ptekit.upstream.torch_internals import is_aten
+
+aten = torch.ops.aten
+
+_NARROW = (
+    *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.conv_transpose1d, aten.conv_transpose2d),
+    *(aten.linear, aten.addmm, aten.mm, aten.bmm, aten.matmul, aten.embedding),
+)
+# Anything not listed here or above runs in float32, which every kernel supports.
+_EITHER = (
+    *(aten.add, aten.sub, aten.mul, aten.neg, aten.abs, aten.clamp, aten.maximum, aten.minimum, aten.softmax),
+    *(aten.relu, aten.relu6, aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.leaky_relu, aten.prelu),
+    *(aten.sigmoid, aten.silu, aten.tanh, aten.max_pool2d, aten.avg_pool2d, aten.upsample_nearest2d),
+    *(aten.reshape, aten.flatten, aten.permute, aten.transpose, aten.t, aten.squeeze, aten.unsqueeze, aten.expand),
+    *(aten.cat, aten.slice, aten.select, aten.pad, aten.constant_pad_nd),
+)
+_LARGEST = torch.finfo(torch.float16).max
+
+
+def to_half(module: fx.GraphModule) -> None:
+    narrowed: set[fx.Node] = set()
+    casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
+    for node in list(module.graph.nodes):
+        sources = [x for x in node.all_input_nodes if x in narrowed or _is_float32(x.meta.get("val"))]
+        is_narrow = _runs_in_half(module, node, sources, narrowed)
+        dtype = torch.float16 if is_narrow else torch.float32
+        for source in sources:
+            if value_of(source).dtype != dtype:
+                if (source, dtype) not in casts:
+                    casts[source, dtype] = _cast(module, source, dtype, node)
+                node.replace_input_with(source, casts[source, dtype])
+        if is_narrow:
+            narrowed.add(node)
+            refresh(node)
+
+
+def _is_float32(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float32
+
+
+def _runs_in_half(module: fx.GraphModule, node: fx.Node, sources: list[fx.Node], narrowed: set[fx.Node]) -> bool:
+    if not is_aten(node) or not _is_float32(node.meta.get("val")):
+        return False
+    constants = {source: x for source in sources if (x := constant_value(module, source)) is not None}
+    numbers = [torch.tensor(x) for x in node.args if isinstance(x, float)]
+    if any((x.isfinite() & (x.abs() > _LARGEST)).any() for x in [*constants.values(), *numbers]):
+        return False
+    kind = node.target.overloadpacket  # type: ignore[union-attr]
+    computed = set(sources) - constants.keys()
+    return kind in _NARROW or (kind in _EITHER and bool(computed) and computed <= narrowed)
+
+
+def _cast(module: fx.GraphModule, source: fx.Node, dtype: torch.dtype, before: fx.Node) -> fx.Node:
+    constant = constant_value(module, source)
+    if constant is not None:
+        return add_constant(module, constant.to(dtype), before)
+    return add_call(before, aten.to.dtype, source, dtype)

@@ -1,0 +1,59 @@
+"""The worker's side of a session: it holds the loaded programs."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Sequence
+
+import torch
+
+from ptekit.errors import PtekitError
+from ptekit.report import Latency
+from ptekit.signature import TensorSpec
+from ptekit.targets.base import Forward, Target
+from ptekit.tensors import pack, unpack
+from ptekit.upstream.runtime import stock_runtime, thread_count
+
+_TIMING_SECONDS = 1.0
+_MOST_TIMED_RUNS = 30
+
+_programs: dict[int, Forward] = {}
+
+
+def open_program(handle: int, target: Target, pte: bytes) -> None:
+    target.start()
+    _programs[handle] = target.open(pte)
+
+
+def close_programs(handles: Sequence[int]) -> None:
+    for handle in handles:
+        _programs.pop(handle, None)
+
+
+def run(handle: int, inputs: bytes) -> bytes:
+    # Another exporter's program may also return plain numbers.
+    outputs = _programs[handle](unpack(inputs))
+    return pack(torch.as_tensor(output) for output in outputs if output is not None)
+
+
+def measure(handle: int, inputs: bytes) -> Latency:
+    tensors, seconds = unpack(inputs), []
+    while len(seconds) < _MOST_TIMED_RUNS and sum(seconds) < _TIMING_SECONDS:
+        start = time.perf_counter()
+        _programs[handle](tensors)
+        seconds.append(time.perf_counter() - start)
+    return Latency(median_ms=round(1e3 * statistics.median_low(seconds), 3), threads=thread_count())
+
+
+def describe(pte: bytes, names: Sequence[str]) -> tuple[dict[str, bytes], tuple[TensorSpec, ...]]:
+    """Return the bytes of those constant methods in `names` that the file has, and the largest inputs of `forward`."""
+    program = stock_runtime().load_program(pte)
+    if "forward" not in program.method_names:
+        raise PtekitError(f"it has no method named forward, only {', '.join(sorted(program.method_names))}.")
+    present = program.method_names & set(names)
+    constants = {name: program.load_method(name).execute([])[0].numpy().tobytes() for name in present}
+    forward = program.metadata("forward")
+    tensors = [forward.input_tensor_meta(index) for index in range(forward.num_inputs())]
+    inputs = (TensorSpec(name=f"input{i}", dtype=x.dtype_name(), shape=x.sizes()) for i, x in enumerate(tensors))
+    return constants, tuple(inputs)

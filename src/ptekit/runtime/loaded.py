@@ -1,0 +1,85 @@
+"""A .pte as a callable."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ptekit import metadata
+from ptekit.errors import PtekitError, explained
+from ptekit.files import PathLike, read_bytes
+from ptekit.runtime import host
+from ptekit.runtime.pte_file import backend_ids
+from ptekit.runtime.session import Session
+from ptekit.signature import TensorSpec
+from ptekit.targets import require_tools, target_for_backends
+from ptekit.tensors import Tensors, named_leaves, stand_in, unpack
+from ptekit.worker import shared_worker
+
+
+def load(source: PathLike | bytes) -> LoadedProgram:
+    """Load a .pte, ours or not, to call it on this host as you would the module."""
+    if isinstance(source, bytes):
+        return LoadedProgram(source, "the program")
+    return LoadedProgram(read_bytes(source), str(source))
+
+
+class LoadedProgram:
+    def __init__(self, pte: bytes, origin: str) -> None:
+        self.pte = pte
+        self.target = target_for_backends(backend_ids(pte, origin))
+        require_tools(self.target)
+        self._constants, largest_inputs = shared_worker().call(
+            f"reading {origin}", host.describe, pte, metadata.METHODS
+        )
+        self.metadata = metadata.read(self._constants, origin)
+        self.inputs: Sequence[TensorSpec] = self.metadata.signature.inputs if self.metadata else largest_inputs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the result nested as the module's was. A bare or foreign file returns a tensor or a flat tuple."""
+        outputs = self.run(self.bind(args, kwargs))
+        if self.metadata:
+            return self.metadata.signature.outputs.build(iter(outputs))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __repr__(self) -> str:
+        return f"<ptekit program ({'; '.join(map(str, self.inputs))})>"
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensors:
+        if self.metadata:
+            return self.metadata.signature.bind(args, kwargs)
+        if kwargs:
+            raise PtekitError("this file does not hold its inputs' names. Pass the tensors by position, in order.")
+        return self.conform([leaf for _, leaf in named_leaves(args) if isinstance(leaf, torch.Tensor | np.ndarray)])
+
+    def conform(self, values: Sequence[Any]) -> Tensors:
+        """Check and convert a flat list of tensors or arrays."""
+        if len(values) != len(self.inputs):
+            raise PtekitError(f"got {len(values)} tensors, but the program takes {'; '.join(map(str, self.inputs))}.")
+        tensors = tuple(spec.convert(value) for spec, value in zip(self.inputs, values, strict=True))
+        if self.metadata:
+            self.metadata.signature.require_fit(tensors)
+        return tensors
+
+    def run(self, inputs: Tensors) -> Tensors:
+        """Run on flat inputs, as a device would."""
+        return self._session.run(inputs)
+
+    def example(self) -> Tensors:
+        """Give the example inputs in the file, or else made-up ones of the right shapes."""
+        if metadata.EXAMPLE in self._constants:
+            with explained("the example inside the program is damaged", "Export it again."):
+                return unpack(self._constants[metadata.EXAMPLE])
+        rng = np.random.default_rng(0)
+        if self.metadata and self.metadata.preprocess:
+            return self.metadata.preprocess.invent(rng, self.metadata.example_shapes[0])
+        shapes = self.metadata.example_shapes if self.metadata else [spec.sizes_at(1) for spec in self.inputs]
+        return tuple(stand_in(rng, shape, spec.torch_dtype) for spec, shape in zip(self.inputs, shapes, strict=True))
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self.pte, self.target, may_have_state=not self.metadata or self.metadata.has_state)

@@ -1,0 +1,57 @@
+"""Find targets: ours, and those that other packages offer through the `ptekit.targets` entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from importlib.metadata import entry_points
+
+from ptekit.errors import PtekitError, UsageError, did_you_mean, explained
+from ptekit.precision import Precision
+from ptekit.targets.base import Target
+from ptekit.targets.portable import Portable
+from ptekit.targets.qnn import Qnn
+from ptekit.targets.xnnpack import Xnnpack
+
+DEFAULT_TARGET = Xnnpack.name
+_BUILT_IN: tuple[type[Target], ...] = (Xnnpack, Portable, Qnn)
+
+
+def target_kinds() -> dict[str, type[Target]]:
+    kinds = {kind.name: kind for kind in _BUILT_IN}
+    for entry in entry_points(group="ptekit.targets"):
+        with explained(f"cannot load the target {entry.name} from {entry.module}", "Repair or remove that package."):
+            kinds.setdefault(entry.name, entry.load())
+    return kinds
+
+
+def find_target(target: str | Target) -> Target:
+    """Resolve a name such as `xnnpack` or `qnn:SM8650`, in any letter case."""
+    if isinstance(target, Target):
+        return target
+    name, _, chip = target.strip().partition(":")
+    kinds = target_kinds()
+    if name.lower() not in kinds:
+        with_chips = [f"{kind.name}:{known}" for kind in kinds.values() for known in kind.chips()]
+        raise UsageError(f"unknown target {target!r}. {did_you_mean(target, [*kinds, *with_chips])}")
+    return kinds[name.lower()].for_chip(chip or None)
+
+
+def target_for_backends(backend_ids: Collection[str]) -> Target:
+    """Choose the target that can run a file with these delegates. Any target's runtime has the default's as well."""
+    kinds = [kind for kind in target_kinds().values() if kind.backend_id in backend_ids]
+    return kinds[-1]() if kinds else Portable()
+
+
+def require_tools(target: Target) -> None:
+    if missing := target.missing_tools():
+        raise PtekitError(f"{target} cannot be used here: {missing}")
+
+
+def choose_precision(target: Target, wanted: str | Precision | None) -> Precision:
+    offered = target.precisions()
+    precision = offered[0] if wanted is None else Precision.parse(wanted)
+    if precision not in offered:
+        others = [name for name, kind in target_kinds().items() if precision in kind().precisions()]
+        elsewhere = f" Targets that have {precision}: {', '.join(others)}." if others else ""
+        raise PtekitError(f"{target} does not offer {precision}. Use {' or '.join(offered)}.{elsewhere}")
+    return precision

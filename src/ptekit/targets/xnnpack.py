@@ -1,0 +1,69 @@
+"""XNNPACK: Arm and x86 CPUs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ptekit.precision import Precision
+from ptekit.targets.base import COMMON_REWRITES, Lowering, LowerOptions, Target
+
+if TYPE_CHECKING:
+    from torch import fx
+    from torch.export import ExportedProgram
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+
+class Xnnpack(Target):
+    name = "xnnpack"
+    summary = "Arm and x86 CPUs"
+    backend_id = "XnnpackBackend"
+    compiler_modules = ("executorch.backends.xnnpack.partition.xnnpack_partitioner",)
+
+    def precisions(self) -> Sequence[Precision]:
+        return Precision.FP32, Precision.FP16, Precision.INT8, Precision.INT8_DYNAMIC
+
+    def rewrites(self, precision: Precision) -> Sequence[str]:
+        attention = ("plain_attention", "infer_dynamic_size", "drop_no_ops", "merge_duplicates", "fold_constants")
+        return (*COMMON_REWRITES, *attention, *(["to_half"] if precision is Precision.FP16 else []))
+
+    def quantizer(self, precision: Precision, keep_float: frozenset[str]) -> Quantizer:
+        from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
+        from torchao.quantization.pt2e import PerChannelMinMaxObserver
+
+        config = xnnpack.get_symmetric_quantization_config(
+            is_per_channel=True, is_dynamic=precision is Precision.INT8_DYNAMIC
+        )
+        # The stock floor of 2**-12 on a scale leaves a channel of small weights only a few of its 255 levels.
+        observer = PerChannelMinMaxObserver.with_args(eps=2**-20)
+        config = replace(config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer))
+        quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
+        return quantizer.set_filter_function(lambda node: node.name not in keep_float and not _is_attention(node))
+
+    def lower(self, program: ExportedProgram, options: LowerOptions) -> Lowering:
+        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+        from executorch.backends.xnnpack.utils.configs import get_transform_passes, get_xnnpack_edge_compile_config
+        from executorch.exir import to_edge_transform_and_lower
+
+        from ptekit.upstream.refusals import xnnpack_refusals
+
+        partitioner = XnnpackPartitioner()
+        partitioner.delegation_spec.compile_specs.extend(options.compile_specs)
+        with xnnpack_refusals() as refusals:
+            edge = to_edge_transform_and_lower(
+                program,
+                transform_passes=get_transform_passes(),
+                partitioner=[partitioner],
+                constant_methods=dict(options.constant_methods),
+                compile_config=get_xnnpack_edge_compile_config(),
+            )
+        return Lowering(edge, refusals)
+
+
+def _is_attention(node: fx.Node) -> bool:
+    """XNNPACK has bmm and softmax in float only, so quantizing between them costs time, and ruins an additive mask."""
+    from ptekit.capture.names import operator_name
+
+    feeds_softmax = operator_name(node) == "aten::add" and any(operator_name(n) == "aten::softmax" for n in node.users)
+    return feeds_softmax or node.meta.get("stands_for") == "aten::scaled_dot_product_attention"

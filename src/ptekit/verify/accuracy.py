@@ -1,0 +1,86 @@
+"""The task metric before and after export, and whether the loss is clear of sampling noise."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ptekit.capture import Captured
+from ptekit.data.batching import Sample
+from ptekit.data.labels import Classes
+from ptekit.errors import explained
+from ptekit.report import Accuracy, Evidence
+from ptekit.tensors import Tensors
+
+_Z = 1.645  # One-sided 95%.
+# A model that is no further than this from chance toward perfect has nothing to lose, so its metric shows nothing.
+_LEAST_SKILL = 0.1
+
+
+def probabilities(scores: Tensor) -> Tensor:
+    """Normalize rows of class scores, unless the model did."""
+    scores = scores.float()
+    is_normalized = bool((scores >= 0).all()) and torch.allclose(scores.sum(-1), torch.tensor(1.0), atol=0.02)
+    return scores if is_normalized else scores.softmax(-1)
+
+
+@dataclass
+class Scoreboard:
+    captured: Captured
+    classes: Classes | None
+    evidence: Evidence
+    labelled: list[tuple[float, float]] = field(default_factory=list)
+    estimated: list[tuple[float, float]] = field(default_factory=list)
+
+    def add(self, sample: Sample, expected: Tensors, actual: Tensors) -> None:
+        if self.captured.model.metric:
+            if sample.labels is not None:
+                self.labelled += zip(self._own_scores(sample, expected), self._own_scores(sample, actual), strict=True)
+            return
+        if self.classes is None:
+            return
+        before, after = (torch.atleast_2d(outputs[0])[: sample.rows] for outputs in (expected, actual))
+        picks = torch.stack([before.argmax(-1), after.argmax(-1)], dim=1)
+        if sample.labels is not None and len(sample.labels) == len(picks):
+            self.labelled += (picks == torch.tensor(sample.labels)[:, None]).float().tolist()
+        elif self.classes.names:
+            # Counting every changed prediction as a loss would overstate it severalfold, since most are near ties.
+            # If the float model is calibrated, its probability for a class is the chance that the class is right.
+            self.estimated += probabilities(before).gather(1, picks).tolist()
+
+    def result(self, max_drop: float) -> Accuracy | None:
+        is_labelled = len(self.labelled) >= len(self.estimated)
+        scores = torch.tensor(self.labelled if is_labelled else self.estimated, dtype=torch.float64)
+        if not len(scores):
+            return None
+        # Agresti and Min's interval: two made-up pairs keep it honest when few samples, or none, differ.
+        losses, count = scores[:, 0] - scores[:, 1], len(scores) + 2
+        mean = float(losses.sum()) / count
+        reach = _Z * math.sqrt(((float(losses.square().sum()) + 1) / count - mean**2) / count)
+        before, after = (100 * scores.mean(0)).tolist()
+        own = self.captured.model.metric
+        return Accuracy(
+            metric=getattr(own, "__name__", "metric") if own else "top-1" if is_labelled else "estimated top-1",
+            labelled=is_labelled,
+            evidence=self.evidence,
+            samples=len(scores),
+            before=round(before, 3),
+            after=round(after, 3),
+            drop_interval=(round(100 * (mean - reach), 3), round(100 * (mean + reach), 3)),
+            max_drop=max_drop,
+        )
+
+    def is_informative(self, accuracy: Accuracy) -> bool:
+        chance = 1 / self.classes.count if self.classes else 0
+        return accuracy.before / 100 > chance + _LEAST_SKILL * (1 - chance) * bool(self.classes)
+
+    def _own_scores(self, sample: Sample, outputs: Tensors) -> list[float]:
+        metric, layout, labels = self.captured.model.metric, self.captured.signature.outputs, sample.labels
+        assert metric is not None and labels is not None
+        is_by_row = len(labels) > 1 or sample.rows is not None
+        rows = [[x[row : row + 1] if is_by_row and x.ndim else x for x in outputs] for row in range(len(labels))]
+        with explained("the model's metric failed", "It must take one result and its label, and return a number."):
+            return [float(metric(layout.build(iter(row)), label)) for row, label in zip(rows, labels, strict=True)]

@@ -1,0 +1,179 @@
+"""Decide whether one result is close enough to another."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ptekit.tensors import Tensors, dtype_name
+
+# Values this large stand for minus infinity in masks. They would drown every other value's error.
+_HUGE = 1e30
+# Kernels approximate functions such as tanh to about this share of a tensor's power, however quiet the channel.
+_KERNEL_NOISE = 1e-12
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One call's results."""
+
+    name: str
+    expected: Tensors
+    actual: Tensors
+    tolerated: Tensors | None = None
+    """Another result that is known to be acceptable. Its distance from `expected` is the yardstick."""
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A result passes if it reaches `min_db`, or if its noise is within a margin of the yardstick's."""
+
+    min_db: float
+    margin_db: float
+    channel_margin_db: float
+    floor_db: float = -math.inf
+    """No yardstick excuses a whole output below this."""
+
+
+def decibels(signal: float, noise: float) -> float:
+    if noise == 0:
+        return math.inf
+    return 10 * math.log10(signal / noise) if signal > 0 and math.isfinite(noise) else -math.inf
+
+
+def powers(expected: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each element's signal and noise. Integers are right or wrong, so 20 dB means that 1% of them differ."""
+    if expected.is_complex():
+        expected, actual = torch.view_as_real(expected), torch.view_as_real(actual)
+    if not expected.is_floating_point():
+        return torch.ones(expected.shape, dtype=torch.float64), (expected != actual).double()
+    signal, noise = expected.double().square(), (expected.double() - actual).square_()
+    if not noise.sum().isfinite() or signal.sum() >= _HUGE**2:
+        is_special = ~(expected.abs() < _HUGE)
+        is_alike = (expected.isnan() & actual.isnan()) | ((actual.abs() >= _HUGE) & (actual.sign() == expected.sign()))
+        signal = signal.masked_fill(is_special, 0)
+        noise = torch.where(is_special, torch.where(is_alike, 0, math.inf), noise.nan_to_num(math.inf, math.inf))
+    return signal, noise
+
+
+def mismatch(name: str, expected: Tensors, actual: Tensors, outputs: Sequence[str]) -> str | None:
+    """Describe a difference in the number, shapes or dtypes of the outputs."""
+    if len(actual) != len(expected) or len(expected) != len(outputs):
+        return f"on {name} the file gives {len(actual)} outputs, and the model {len(expected)}"
+    for output, right, got in zip(outputs, expected, actual, strict=True):
+        if (right.shape, right.dtype) != (got.shape, got.dtype):
+            forms = [f"{dtype_name(x.dtype)}{list(x.shape)}" for x in (got, right)]
+            return f"on {name} the file's {output} is {forms[0]}, and the model's {forms[1]}"
+    return None
+
+
+def faults(trials: Sequence[Trial], outputs: Sequence[str], gate: Gate) -> list[str]:
+    """Judge each output on each input and channel by channel, and describe the first fault of each."""
+    found = (next(_output_faults(trials, index, name, gate), None) for index, name in enumerate(outputs))
+    return [fault for fault in found if fault]
+
+
+@dataclass
+class _Sums:
+    """Signal, noise and yardstick, each summed over `count` elements."""
+
+    totals: Tensor
+    count: int
+
+
+def _output_faults(trials: Sequence[Trial], index: int, output: str, gate: Gate) -> Iterator[str]:
+    wholes: list[tuple[str, _Sums]] = []
+    channels: dict[tuple[int, int], list[_Sums]] = defaultdict(list)
+    for trial in trials:
+        expected = trial.expected[index]
+        if expected.numel() == 0:
+            continue
+        signal, noise = powers(expected, trial.actual[index])
+        yardstick = (
+            powers(expected, trial.tolerated[index])[1].nan_to_num(0, 0)
+            if trial.tolerated
+            else noise.new_zeros(()).expand(noise.shape)
+        )
+        parts = signal, noise, yardstick
+        wholes.append((trial.name, _Sums(torch.stack([x.sum() for x in parts]), expected.numel())))
+        # Channels come second in a feature map, and last in a sequence.
+        for axis in (
+            {min(1, expected.ndim - 1), expected.ndim - 1} if expected.ndim and expected.is_floating_point() else ()
+        ):
+            size = expected.shape[axis]
+            totals = torch.stack([x.movedim(axis, 0).reshape(size, -1).sum(1) for x in parts])
+            channels[axis, size].append(_Sums(totals, expected.numel() // size))
+    if not wholes:
+        return
+    yield from _whole_faults(wholes, output, gate)
+    for (axis, _), sums in channels.items():
+        yield from _channel_faults(_pooled(sums), f"along axis {axis} of {output}", gate)
+
+
+def _whole_faults(wholes: list[tuple[str, _Sums]], output: str, gate: Gate) -> Iterator[str]:
+    pooled = _pooled([sums for _, sums in wholes])
+    # A few numbers may all fall near zero by chance, so the other inputs set a lower bound on both scales.
+    typical_signal, _, typical_yardstick = (
+        torch.stack([sums.totals / sums.count for _, sums in wholes]).median(0).values.tolist()
+    )
+    for name, sums in [*wholes, ("all inputs together", pooled)]:
+        signal, noise, yardstick = (sums.totals / sums.count).tolist()
+        scale, chance = max(signal, typical_signal), _chance(sums.count)
+        excused = max(yardstick, typical_yardstick) * _ratio(gate.margin_db) * chance
+        if gate.floor_db > -math.inf:
+            excused = min(excused, scale * chance / _ratio(gate.floor_db))
+        allowed = max(scale / _ratio(gate.min_db), excused)
+        if noise > allowed:
+            yield _shortfall(f"{output} on {name}", signal, noise, allowed)
+
+
+def _channel_faults(sums: _Sums, place: str, gate: Gate) -> Iterator[str]:
+    signal, noise, yardstick = sums.totals / sums.count
+    # A channel that is exactly zero in eager, as after a ReLU, has no yardstick of its own.
+    typical = yardstick[yardstick > 0].median() if yardstick.any() else 0.0
+    excused = yardstick.clamp(min=typical) * _ratio(gate.channel_margin_db) * _chance(sums.count)
+    allowed = torch.maximum(signal / _ratio(gate.min_db), excused).clamp(min=_KERNEL_NOISE * signal.mean())
+    if (noise > allowed).any():
+        worst = int((noise / allowed).nan_to_num(0).argmax())
+        yield _shortfall(f"channel {worst} {place}", float(signal[worst]), float(noise[worst]), float(allowed[worst]))
+
+
+def _shortfall(what: str, signal: float, noise: float, allowed: float) -> str:
+    if noise == math.inf:
+        return f"{what} has NaN or infinity in the wrong places"
+    if signal == 0:
+        return f"{what} should be zero, but is off by {math.sqrt(noise):.2g}"
+    return f"{what} reaches {decibels(signal, noise):.1f} dB, and needs {decibels(signal, allowed):.1f}"
+
+
+def _pooled(sums: Sequence[_Sums]) -> _Sums:
+    return _Sums(torch.stack([part.totals for part in sums]).sum(0), sum(part.count for part in sums))
+
+
+def _ratio(db: float) -> float:
+    return float(10 ** (db / 10))
+
+
+def _chance(count: int) -> float:
+    """Bound how far the mean square of `count` random errors exceeds its expectation (Laurent and Massart, 2000)."""
+    log_odds = 8
+    return 1 + 2 * math.sqrt(log_odds / count) + 2 * log_odds / count
+
+
+class Meter:
+    """Each output's SQNR over a stream of results."""
+
+    def __init__(self, outputs: int) -> None:
+        self._totals = torch.zeros(outputs, 2, dtype=torch.float64)
+
+    def add(self, expected: Tensors, actual: Tensors) -> None:
+        for index, pair in enumerate(zip(expected, actual, strict=True)):
+            self._totals[index] += torch.stack([part.sum() for part in powers(*pair)])
+
+    def sqnr_db(self) -> list[float]:
+        return [decibels(signal, noise) for signal, noise in self._totals.tolist()]

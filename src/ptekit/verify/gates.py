@@ -1,0 +1,59 @@
+"""What passes the check."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ptekit.errors import UsageError
+from ptekit.precision import Precision
+from ptekit.targets.base import Target
+from ptekit.verify.compare import Gate
+
+_FLOATS = {
+    Precision.FP32: (50.0, torch.float32),
+    Precision.FP16: (30.0, torch.float16),
+    Precision.BF16: (20.0, torch.bfloat16),
+}
+_QUANTIZED_DB = 20.0
+_SAME_AS_SIMULATION_DB = 40.0
+
+
+@dataclass(frozen=True)
+class Criteria:
+    max_drop: float = 1.0
+    min_sqnr: float | None = None
+    samples: int | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.max_drop <= 100:
+            raise UsageError(f"--max-drop is {self.max_drop}. Give points of the metric, from 0 to 100.")
+        if self.min_sqnr is not None and not abs(self.min_sqnr) <= 300:
+            raise UsageError(f"--min-sqnr is {self.min_sqnr}. Give decibels, from -300 to 300.")
+        if self.samples is not None and self.samples < 1:
+            raise UsageError(f"--check-samples is {self.samples}. Give at least 1, or pass --no-check.")
+
+    def least_db(self, precision: Precision) -> float:
+        """Give the SQNR against eager that is asked for."""
+        if self.min_sqnr is not None:
+            return self.min_sqnr
+        return _QUANTIZED_DB if precision.is_quantized else _FLOATS[precision][0]
+
+
+def float_gate(precision: Precision, criteria: Criteria) -> Gate:
+    """The yardstick is what the model loses to float32 rounding. A narrower type may lose more in a quiet channel."""
+    coarser_db = 20 * math.log10(torch.finfo(_FLOATS[precision][1]).eps / torch.finfo(torch.float32).eps)
+    return Gate(min_db=criteria.least_db(precision), margin_db=12.0, channel_margin_db=18.0 + coarser_db)
+
+
+def simulation_gate(target: Target) -> Gate:
+    """The yardstick is the noise of quantization: one differently rounded step spreads until it is about as large."""
+    margin = target.rounding_margin_db
+    return Gate(min_db=_SAME_AS_SIMULATION_DB, margin_db=margin, channel_margin_db=margin + 6, floor_db=3.0)
+
+
+def golden_gate(min_db: float) -> Gate:
+    """The yardstick is the error that was accepted at export."""
+    return Gate(min_db=min_db, margin_db=6.0, channel_margin_db=12.0)

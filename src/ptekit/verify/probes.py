@@ -1,0 +1,66 @@
+"""The made-up inputs of the check, with the eager model's results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+
+from ptekit.capture import Captured
+from ptekit.errors import explained
+from ptekit.invent import Daring, invent_inputs
+from ptekit.isolation import borrowed
+from ptekit.tensors import Tensors
+
+Eager = Callable[[Tensors], Tensors]
+Shapes = Sequence[Sequence[int]]
+
+
+def probes(captured: Captured, eager: Eager, fresh: int, notes: list[str]) -> Iterator[tuple[str, Tensors, Tensors]]:
+    """Yield a name, inputs and eager's outputs for the example, fresh inputs of all sizes, and the example again."""
+    example, rng = captured.graph.example, np.random.default_rng(2)
+    with explained("the model does not run on its example inputs"):
+        expected = eager(example)
+    yield "the example", example, expected
+    must_be_finite = [bool(x.isfinite().all()) for x in expected]
+    for number, shapes in enumerate(_shapes(captured, rng, fresh)):
+        name = f"a fresh input of shape {', '.join(str(list(shape)) for shape in shapes[:3])}"
+        # Every other input only shuffles the example, which keeps its distribution whatever that is.
+        for daring in list(Daring)[number % 2 :]:
+            inputs = invent_inputs(captured, rng, shapes, daring)
+            if (expected := _attempt(captured, eager, inputs, must_be_finite)) is not None:
+                yield name, inputs, expected
+                break
+        else:
+            notes.append(f"The model itself rejects {name}, so the file was not tried on it.")
+    yield "the example, called again", example, eager(example)
+
+
+def _shapes(captured: Captured, rng: np.random.Generator, fresh: int) -> list[Shapes]:
+    specs = captured.signature.inputs
+    own: Shapes = [x.shape for x in captured.graph.example]
+    symbols = sorted({axis.symbol for spec in specs for axis in spec.axes.values()})
+    if not symbols:
+        return [own] * fresh
+    # The smallest and the largest sizes, then inner ones that differ from axis to axis.
+    settings = [dict.fromkeys(symbols, 0.0), dict.fromkeys(symbols, 1.0)]
+    settings += [{symbol: rng.uniform(*span) for symbol in symbols} for span in ((0.02, 0.2), (0.2, 0.8))]
+    resized: list[Shapes] = [
+        [[size if isinstance(size, int) else size.at(setting[size.symbol]) for size in spec.shape] for spec in specs]
+        for setting in settings
+    ]
+    return [*resized, *[own] * max(1, fresh - len(resized))]
+
+
+def _attempt(captured: Captured, eager: Eager, inputs: Tensors, must_be_finite: Sequence[bool]) -> Tensors | None:
+    """Give eager's outputs, or None if the inputs lie outside the model's domain."""
+    try:
+        with borrowed(captured.model.module) if captured.graph.state else nullcontext():
+            outputs = eager(inputs)
+    except Exception:
+        return None
+    if any(is_needed and not x.isfinite().all() for is_needed, x in zip(must_be_finite, outputs, strict=False)):
+        return None
+    # The attempt ran on a copy of the state, so that a rejected input leaves no trace in it.
+    return eager(inputs) if captured.graph.state else outputs

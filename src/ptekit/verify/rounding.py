@@ -1,0 +1,59 @@
+"""Measure what the model itself loses to rounding, by running its captured graph again in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.node import map_aggregate
+
+from ptekit.capture.graph import Graph
+from ptekit.isolation import borrowed
+from ptekit.tensors import Tensors, fresh_copies
+from ptekit.verify.compare import Trial
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def with_rounding_loss(trials: Sequence[Trial], inputs: Sequence[Tensors], graph: Graph) -> list[Trial]:
+    """Give each trial its yardstick.
+
+    That is the gap between two runs of the graph, not between the graph and eager, which would excuse a wrong capture.
+    """
+    with borrowed(graph.module) as module:
+        narrow = [module(*fresh_copies(x)) for x in inputs]
+    try:
+        with borrowed(graph.module):
+            wide = [_InFloat64(graph.module).run(*fresh_copies(x)) for x in inputs]
+    except RuntimeError:
+        return list(trials)  # An operator has no float64 kernel, so nothing is excused.
+    return [
+        replace(trial, tolerated=tuple(map(_shifted, trial.expected, rounded, exact)))
+        for trial, rounded, exact in zip(trials, narrow, wide, strict=True)
+    ]
+
+
+def _shifted(expected: Tensor, rounded: Tensor, exact: Tensor) -> Tensor:
+    if not expected.shape == rounded.shape == exact.shape or expected.is_complex():
+        return expected
+    return (
+        expected + (exact - rounded) if expected.is_floating_point() else torch.where(exact == rounded, expected, exact)
+    )
+
+
+class _InFloat64(fx.Interpreter):
+    """Widens each weight as it is used, so that memory does not triple."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not torch.ops.aten.copy_.default:
+            args, kwargs = map_aggregate((args, kwargs), _widened)
+        return super().call_function(target, args, kwargs)
+
+
+def _widened(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.double() if value.dtype in _NARROW else value
+    return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value

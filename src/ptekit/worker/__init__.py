@@ -1,0 +1,149 @@
+"""The one process in which compilers and runtimes run, so that a crash or a hang in them becomes an error."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import pickle
+import re
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+from ptekit.errors import PtekitError
+
+T = TypeVar("T")
+
+TIME_LIMIT_VARIABLE = "PTEKIT_TIME_LIMIT"
+_DEFAULT_SECONDS = 1800
+_COMPLAINT = re.compile(r"^\[\w+\.(cpp|h):\d+\]|\[ERROR\]|what\(\)|Fatal Python error")
+_START = "import sys; sys.path[:] = sys.argv[2:]; from ptekit.worker.server import serve; serve(int(sys.argv[1]))"
+
+
+class WorkerError(PtekitError):
+    """A call failed in the worker, crashed it or ran out of time."""
+
+
+class Worker:
+    """A fresh interpreter, not a fork or a `multiprocessing` child: it never imports the caller's `__main__`."""
+
+    def __init__(self) -> None:
+        self.verbose = False
+        self._lock = threading.Lock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._log_read = 0
+        self._socket, theirs = socket.socketpair()
+        self._replies = self._socket.makefile("rb")
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches only us, and we can end the worker's children with it.
+            )
+        self._owner = os.getpid()
+
+    @property
+    def is_usable(self) -> bool:
+        return self._owner == os.getpid() and self._process.poll() is None
+
+    def begin(self, function: Callable[..., object], *args: Any) -> None:
+        """Start `function(*args)` and return at once. Its result and its errors are dropped."""
+        with self._lock, suppress(OSError):
+            self._socket.sendall(pickle.dumps((pickle.dumps((function, args)), False)))
+
+    def call(self, what: str, function: Callable[..., T], *args: Any) -> T:
+        """Return `function(*args)`. `what` names the work in an error, as in "lowering for xnnpack"."""
+        request = pickle.dumps((pickle.dumps((function, args)), True))
+        seconds = _time_limit()
+        with self._lock:
+            try:
+                value, failure = self._exchange(request, seconds)
+            except TimeoutError:
+                self.stop()
+                advice = f"To allow more, set {TIME_LIMIT_VARIABLE} to a number of seconds."
+                raise WorkerError(f"{what} did not finish in {seconds:g} s. {advice}") from None
+            except (OSError, EOFError, pickle.UnpicklingError):
+                raise WorkerError(f"{what} crashed ({self._cause_of_death()}).{self._last_words()}") from None
+            except BaseException:
+                self.stop()  # Its reply would be taken for the next call's.
+                raise
+            if failure is not None:
+                raise WorkerError(f"{what} failed: {failure}{self._last_words()}")
+            self._read_log()
+        return cast(T, value)
+
+    def stop(self) -> None:
+        if self.is_usable:
+            os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _exchange(self, request: bytes, seconds: float) -> tuple[Any, str | None]:
+        deadline = time.monotonic() + seconds
+        self._socket.settimeout(seconds)
+        self._socket.sendall(request)
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            while not selector.select(0.2):
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+                if self.verbose:
+                    self._read_log()
+        return cast(tuple[Any, str | None], pickle.load(self._replies))
+
+    def _cause_of_death(self) -> str:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self.stop()
+        status = self._process.returncode
+        if status == -signal.SIGKILL:
+            return "killed, perhaps for lack of memory"
+        return f"exit status {status}" if status >= 0 else str(signal.strsignal(-status))
+
+    def _read_log(self) -> str:
+        size = os.fstat(self._log.fileno()).st_size
+        text = os.pread(self._log.fileno(), size - self._log_read, self._log_read).decode(errors="replace")
+        self._log_read = size
+        if self.verbose:
+            sys.stderr.write(text)
+        return text
+
+    def _last_words(self) -> str:
+        """Quote native code's complaints, which reach us through its log and not through an exception."""
+        lines = [line.strip()[:240] for line in self._read_log().splitlines() if _COMPLAINT.search(line)]
+        return "".join(f"\n  {line}" for line in list(dict.fromkeys(lines))[:3])
+
+
+def _time_limit() -> float:
+    text = os.environ.get(TIME_LIMIT_VARIABLE, str(_DEFAULT_SECONDS))
+    with suppress(ValueError):
+        if 0 < float(text) < 1e9:
+            return float(text)
+    raise PtekitError(f"{TIME_LIMIT_VARIABLE} is {text!r}. Set it to a number of seconds above 0.")
+
+
+_shared: Worker | None = None
+
+
+def shared_worker() -> Worker:
+    """Return this process's worker, starting one if there is none, it has died, or we are a fork of its owner."""
+    global _shared
+    if _shared is None or not _shared.is_usable:
+        _shared = Worker()
+    return _shared
+
+
+@atexit.register
+def _stop_shared() -> None:
+    if _shared is not None:
+        _shared.stop()

@@ -1,0 +1,43 @@
+"""The worker's side: answer calls until the parent goes away."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import pickle
+import signal
+import socket
+import threading
+import time
+import traceback
+from typing import Any
+
+from ptekit.errors import describe
+
+
+def serve(descriptor: int) -> None:
+    faulthandler.enable()
+    os.set_inheritable(descriptor, False)
+    threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
+    with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:
+        while requests.peek(1):
+            _answer(channel, *pickle.load(requests))
+
+
+def _answer(channel: socket.socket, call: bytes, wants_reply: bool) -> None:
+    reply: tuple[Any, str | None]
+    try:
+        function, args = pickle.loads(call)
+        reply = function(*args), None
+    except Exception as error:
+        traceback.print_exc()
+        reply = None, describe(error)
+    if wants_reply:
+        channel.sendall(pickle.dumps(reply))
+
+
+def _die_with_parent(parent: int) -> None:
+    """A parent that is killed cannot stop us, and a long compile would not notice the closed socket."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
