@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from importlib import import_module
 
 from ptekit.targets.base import Target
@@ -24,3 +25,4 @@ def _import_compiler(target: Target) -> None:
     target.start()
     for module in ("executorch.exir", "ptekit.lowering", *target.compiler_modules):
         import_module(module)
+    gc.collect()  # An earlier export's weights, held by cycles in its graphs.

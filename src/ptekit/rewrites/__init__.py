@@ -15,7 +15,6 @@ from ptekit.rewrites.duplicates import merge_duplicates
 from ptekit.rewrites.half import to_half
 from ptekit.rewrites.linear import matmul_to_linear
 from ptekit.rewrites.no_ops import drop_no_ops
-from ptekit.rewrites.reshape import infer_dynamic_size
 
 REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
     function.__name__: function
@@ -23,7 +22,6 @@ REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
         drop_no_ops,
         fold_batch_norm,
         fold_constants,
-        infer_dynamic_size,
         matmul_to_linear,
         merge_duplicates,
         plain_attention,

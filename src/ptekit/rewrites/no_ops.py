@@ -21,7 +21,7 @@ _COPIES = (
 def drop_no_ops(module: fx.GraphModule) -> None:
     if any(getattr(node.target, "overloadpacket", None) is aten.as_strided for node in module.graph.nodes):
         return  # Its result depends on the memory layout that these copies set.
-    for node in module.graph.nodes:
+    for node in list(module.graph.nodes):
         kind = getattr(node.target, "overloadpacket", None)
         if kind not in _COPIES and not (kind in _DROPOUTS and not (node.args[1] and node.args[2])):
             continue
@@ -32,3 +32,5 @@ def drop_no_ops(module: fx.GraphModule) -> None:
             # An output keeps its copy, so that it is never an input, a weight or another output.
             needs_copy = source.op != "call_function" or any(user.op == "output" for user in source.users)
             node.replace_all_uses_with(source, lambda user, keep=needs_copy: not keep or user.op != "output")
+            if not node.users:
+                module.graph.erase_node(node)  # Dropout counts as random, so it is never removed as dead code.

@@ -25,7 +25,7 @@ class Xnnpack(Target):
         return Precision.FP32, Precision.FP16, Precision.INT8, Precision.INT8_DYNAMIC
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
-        attention = ("plain_attention", "infer_dynamic_size", "drop_no_ops", "merge_duplicates", "fold_constants")
+        attention = ("plain_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
         return (*COMMON_REWRITES, *attention, *(["to_half"] if precision is Precision.FP16 else []))
 
     def quantizer(self, precision: Precision, keep_float: frozenset[str]) -> Quantizer:
@@ -47,13 +47,14 @@ class Xnnpack(Target):
         from executorch.exir import to_edge_transform_and_lower
 
         from ptekit.upstream.refusals import xnnpack_refusals
+        from ptekit.upstream.xnnpack import infer_dynamic_size, without_idle_passes
 
         partitioner = XnnpackPartitioner()
         partitioner.delegation_spec.compile_specs.extend(options.compile_specs)
-        with xnnpack_refusals() as refusals:
+        with xnnpack_refusals() as refusals, without_idle_passes():
             edge = to_edge_transform_and_lower(
                 program,
-                transform_passes=get_transform_passes(),
+                transform_passes=get_transform_passes([infer_dynamic_size]),
                 partitioner=[partitioner],
                 constant_methods=dict(options.constant_methods),
                 compile_config=get_xnnpack_edge_compile_config(),

@@ -10,7 +10,8 @@ from ptekit.data import Dataset
 from ptekit.errors import CheckError
 from ptekit.progress import Progress
 from ptekit.report import Accuracy, CheckReport, OutputError
-from ptekit.verify.compare import Meter, Trial, faults
+from ptekit.tensors import Tensors
+from ptekit.verify.compare import Meter, Trial, faults, powers
 from ptekit.verify.gates import Criteria, float_gate, simulation_gate
 from ptekit.verify.golden import pack_golden
 from ptekit.verify.observe import Observations, Subject, observe
@@ -84,15 +85,22 @@ def _float_failures(subject: Subject, seen: Observations, criteria: Criteria) ->
 
 
 def _simulation_failures(subject: Subject, seen: Observations) -> Iterator[str]:
-    trials = [
-        Trial(t.name, simulated, t.actual, t.expected)
-        for t, simulated in zip(seen.trials, seen.simulated, strict=False)
-    ]
+    trials = list(map(_against_the_nearer, seen.trials, seen.simulated))
     if found := faults(trials, subject.captured.signature.output_names, simulation_gate(subject.target)):
         yield (
             f"Against the simulated quantized graph, {'; '.join(found[:3])}.\n"
             f"  That is more than rounding explains: {subject.target} computes something else. Use another precision."
         )
+
+
+def _against_the_nearer(trial: Trial, simulated: Tensors) -> Trial:
+    """Straying toward the float model is no fault: XNNPACK picks a dynamic range per row, the simulation per tensor."""
+    pairs = [
+        sorted(references, key=lambda reference: float(powers(reference, actual)[1].sum()))
+        for actual, *references in zip(trial.actual, simulated, trial.expected, strict=True)
+    ]
+    nearer, farther = zip(*pairs, strict=True)
+    return Trial(trial.name, nearer, trial.actual, farther)
 
 
 def _accuracy_failures(

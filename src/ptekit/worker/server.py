@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ from ptekit.errors import describe
 
 def serve(descriptor: int) -> None:
     faulthandler.enable()
+    gc.set_threshold(100_000)  # Importing and tracing make millions of objects, nearly all of which stay alive.
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:

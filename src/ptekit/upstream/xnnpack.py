@@ -1,0 +1,55 @@
+"""Two adjustments to ExecuTorch's XNNPACK lowering."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from typing import Any
+from unittest.mock import patch
+
+from executorch.backends.xnnpack import xnnpack_preprocess
+from executorch.exir.dialects._ops import ops as edge_ops
+from torch import fx
+from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
+
+from ptekit.capture.names import operator_name
+
+_BATCH_NORMS = {"aten::native_batch_norm", "aten::_native_batch_norm_legit_no_training"}
+# Each of these passes changes a partition only if it holds one of these operators.
+PASS_TRIGGERS = {
+    "RewriteFp16SiluPass": {"aten::silu"},
+    "ConvertToUpsampleBilinear2d": {"aten::index"},
+    "ConvertToLinearPass": {"aten::addmm", "aten::mm", "aten::bmm"},
+    "ConvertToSDPAPass": {"aten::expand_copy"},
+    "FuseBatchNormPass": _BATCH_NORMS,
+    "DecomposeBatchNorm": _BATCH_NORMS,
+    "FuseActivationPass": {"aten::relu", "aten::hardtanh"},
+    "DecomposeConcatenate": {"aten::cat"},
+    "RemoveGetItemPass": {"getitem"},
+    "Conv1dUnsqueezePass": {"aten::convolution", *_BATCH_NORMS},
+    "PReLUReshapePass": {"aten::_prelu_kernel", "aten::prelu"},
+}
+
+
+def without_idle_passes() -> AbstractContextManager[Any]:
+    """Every pass retraces every partition even if it changes nothing, and two spend seconds on building patterns."""
+    stock = xnnpack_preprocess.XNNPACKPassManager
+
+    def choosy(program: ExportedProgram, passes: Any = None) -> Any:
+        manager = stock(program, passes)
+        present = {operator_name(node) for node in program.graph.nodes if node.op == "call_function"}
+        manager.passes = [kind for kind in manager.passes if present & PASS_TRIGGERS.get(kind.__name__, present)]
+        return manager
+
+    return patch.object(xnnpack_preprocess, "XNNPACKPassManager", choosy)
+
+
+def infer_dynamic_size(module: fx.GraphModule) -> PassResult:
+    """Write a view's one dynamic size as -1. XNNPACK can infer a size, but its partitioner refuses a symbolic one."""
+    for node in module.graph.find_nodes(op="call_function", target=edge_ops.edge.aten.view_copy.default):
+        shape = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
+        if shape.count(-1) == 1 and 0 not in shape:
+            node.args = (node.args[0], shape)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return PassResult(module, True)
