@@ -29,7 +29,9 @@ def stock(workload, precision):
         observed = prepare_pt2e(program.module(), XNNPACKQuantizer().set_global(config))
         observed(*example)
         program = torch.export.export(convert_pt2e(observed), example)
-    return _on_executorch(to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
+    return _on_executorch(
+        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
+    )
 
 
 def ours(workload, precision):

@@ -41,6 +41,9 @@ def did_you_mean(name: str, valid: Iterable[str]) -> str:
 
 def describe(error: BaseException) -> str:
     """Shorten another library's exception to its first lines and the last line of the user's code that it passed."""
+    # ExecuTorch's pass manager says only which pass failed, and chains the reason.
+    if type(error) is Exception and error.__cause__:
+        return f"{str(error).partition(' after the following')[0]}: {describe(error.__cause__)}"
     lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
     summary = "\n  ".join(lines[:3])
     if isinstance(error, PtekitError):

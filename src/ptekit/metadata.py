@@ -11,7 +11,7 @@ import torch
 from ptekit import __version__
 from ptekit.capture import Captured
 from ptekit.plan import Plan
-from ptekit.preprocess import Preprocess, Recipe
+from ptekit.preprocess import ImageRecipe, Preprocess, ProcessorRecipe, TextRecipe
 from ptekit.schema import Schema
 from ptekit.signature import Signature
 from ptekit.tensors import pack
@@ -43,7 +43,9 @@ def constant_methods(captured: Captured, plan: Plan) -> dict[str, torch.Tensor]:
         signature=captured.signature,
         example_shapes=tuple(tuple(x.shape) for x in graph.example),
         has_state=bool(graph.state),
-        preprocess=model.preprocess if isinstance(model.preprocess, Recipe) else None,
+        preprocess=model.preprocess
+        if isinstance(model.preprocess, ImageRecipe | TextRecipe | ProcessorRecipe)
+        else None,
         labels=None if model.labels is None else tuple(model.labels),
         multi_label=model.multi_label,
     )

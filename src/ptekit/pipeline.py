@@ -100,7 +100,7 @@ def export(
         delegation=lowered.delegation,
         check=verdict.report,
         plan=plan,
-        notes=source.notes,
+        notes=captured.notes,
         seconds=dict(progress.seconds),
     )
     return Program(lowered.pte, report, {GOLDEN_SUFFIX: verdict.golden} if check else {})

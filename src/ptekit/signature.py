@@ -106,7 +106,8 @@ class Layout(Schema):
             return cls(kind="constant", constant=value if type(value) in (bool, int, float, str) else None)
         keys = getattr(value, "_fields", None) or [key if isinstance(key, int) else str(key) for key, _ in found]
         kind: Any = "record" if hasattr(value, "_fields") or not isinstance(value, list | tuple) else "tuple"
-        kind = {dict: "dict", list: "list"}.get(type(value), kind)
+        if type(value) in (dict, list):
+            kind = type(value).__name__
         return cls(kind=kind, keys=tuple(keys), items=tuple(cls.of(item) for _, item in found))
 
     def build(self, tensors: Iterator[Any]) -> Any:
@@ -128,7 +129,7 @@ class Signature(Schema):
     inputs: tuple[TensorSpec, ...]
     positional: tuple[str, ...]
     """The names of the arguments that can be passed by position."""
-    baked: dict[str, str] = {}
+    baked: dict[str, str]
     """The `repr` of each plain argument that was fixed at export."""
     outputs: Layout
 

@@ -14,8 +14,9 @@ from ptekit.capture.unlift import unlift
 from ptekit.errors import PtekitError, explained
 from ptekit.isolation import borrowed
 from ptekit.models.model import Model
+from ptekit.preprocess import Recipe
 from ptekit.signature import Layout, Signature, baked_text
-from ptekit.tensors import Tensors, fresh_copies
+from ptekit.tensors import Tensors, dtype_name, fresh_copies, tensors_in
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,17 @@ class Captured:
     model: Model
     graph: Graph
     signature: Signature
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """Say where the file differs from what its user might assume."""
+        notes = list(self.model.notes)
+        if self.model.preprocess and not isinstance(self.model.preprocess, Recipe):
+            notes.append("The model's preprocessing is Python code, so it is not in the file.")
+        values = tensors_in([node.meta.get("val") for node in self.graph.module.graph.nodes])
+        if narrow := {dtype_name(x.dtype) for x in values if x.dtype in (torch.float16, torch.bfloat16)}:
+            notes.append(f"The model itself computes in {' and '.join(sorted(narrow))}, and so does the file.")
+        return tuple(notes)
 
 
 def capture(model: Model) -> Captured:

@@ -22,7 +22,7 @@ from ptekit.tensors import Tensors
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "class", "category", "sentiment", "y")
 
-_RAW = str | os.PathLike | Image.Image
+_RAW = (str, os.PathLike, Image.Image)
 
 
 @dataclass(frozen=True)

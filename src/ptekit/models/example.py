@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib import import_module
+from typing import Any
 from urllib.error import URLError
 
 from executorch.examples.models import MODEL_NAME_TO_MODEL
@@ -30,6 +31,6 @@ def load(name: str, request: Request) -> Model:
             raise PtekitError(f"{name} needs the Python module {error.name}. Install its package.") from error
         except URLError as error:
             raise PtekitError(f"cannot download the weights of {name}: {error.reason}. Check the network.") from error
-        kwargs = getattr(example, "get_example_kwarg_inputs", dict)()
+        kwargs: dict[str, Any] = getattr(example, "get_example_kwarg_inputs", dict)()
         dynamic_shapes = getattr(example, "get_dynamic_shapes", lambda: None)() if request.dynamic else None
         return Model(module, example.get_example_inputs(), kwargs, dynamic_shapes, name=name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
@@ -38,7 +39,7 @@ def from_program(program: ExportedProgram) -> Model:
     )
 
 
-def _dim(program: ExportedProgram, size: torch.SymInt) -> object:
+def _dim(program: ExportedProgram, size: Any) -> object:
     bounds = program.range_constraints.get(size.node.expr)
     if bounds is None:
         return None

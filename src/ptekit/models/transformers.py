@@ -16,6 +16,7 @@ from ptekit.errors import PtekitError
 from ptekit.models import Request
 from ptekit.models.model import Model
 from ptekit.preprocess import ProcessorRecipe, TextRecipe
+from ptekit.tensors import tensors_in
 
 FIXED_TOKENS = 128
 """The length of the example text, and of every text on a target without dynamic shapes."""
@@ -26,7 +27,7 @@ _NO_HUB_CODE: dict[str, Any] = {"trust_remote_code": False}
 
 def load(name: str, request: Request) -> Model:
     config = transformers.AutoConfig.from_pretrained(name, **_NO_HUB_CODE)
-    module = _module(name, config, request)
+    module, missing = _module(name, config, request)
     notes: tuple[str, ...] = ()
     if config.is_encoder_decoder and module.can_generate():
         module = module.get_encoder()
@@ -42,19 +43,31 @@ def load(name: str, request: Request) -> Model:
         notes=notes,
     )
     try:
-        return (_with_text if module.main_input_name == "input_ids" else _with_media)(model, name, request)
+        model = (_with_text if module.main_input_name == "input_ids" else _with_media)(model, name, request)
     except OSError:
-        return replace(model, notes=(*notes, "The model comes with no tokenizer or processor, so it takes tensors."))
+        model = replace(model, notes=(*notes, "The model comes with no tokenizer or processor, so it takes tensors."))
+    if missing and (not model.kwargs or _reaches_output(model, missing)):
+        raise PtekitError(
+            f"{name} has no values for {', '.join(list(missing)[:3])}, which would be random. Pass --weights."
+        )
+    return model
 
 
-def _module(name: str, config: Any, request: Request) -> Any:
+def _module(name: str, config: Any, request: Request) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Return the module, and the parameters that its checkpoint lacks."""
     kind = getattr(transformers, (config.architectures or [""])[0], None) or transformers.MODEL_MAPPING[type(config)]
     if not request.pretrained:
-        return kind(config).float()
+        return kind(config).float(), {}
     module, loading = kind.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
-    if missing := sorted(loading["missing_keys"]):
-        raise PtekitError(f"{name} has no weights for {', '.join(missing[:3])}, which would be random. Pass --weights.")
-    return module
+    return module, {key: x for key, x in module.named_parameters() if key in loading["missing_keys"]}
+
+
+@torch.no_grad()
+def _reaches_output(model: Model, missing: dict[str, torch.Tensor]) -> bool:
+    """Checkpoints often leave out parameters that only training uses. NaN in them shows whether that is so."""
+    for parameter in missing.values():
+        parameter.fill_(torch.nan)
+    return any(x.isnan().any() for x in tensors_in(model.module(**model.kwargs)))
 
 
 def _with_text(model: Model, name: str, request: Request) -> Model:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class ProcessorRecipe(Recipe):
         if not isinstance(kind, type) or not issubclass(kind, bases):
             raise PtekitError(f"transformers has no processor named {self.class_name!r}. Pass tensors instead.")
         with explained(f"cannot set up {self.class_name}"):
-            return kind.from_dict(dict(self.config))
+            return cast(Any, kind).from_dict(dict(self.config))
 
     def example(self, rng: np.random.Generator) -> Tensor:
         """Make up an input in the shape that the processor itself chooses."""

@@ -100,8 +100,8 @@ class Report(Schema):
     delegation: Delegation
     check: CheckReport
     plan: Plan
-    notes: tuple[str, ...] = ()
-    seconds: dict[str, float] = {}
+    notes: tuple[str, ...]
+    seconds: dict[str, float]
     """The time that each stage took."""
 
     @property

@@ -44,7 +44,9 @@ def _is_foldable(node: fx.Node) -> bool:
         return False
     values = tensors_in(node.meta.get("val"))
     is_static = all(isinstance(size, int) for value in values for size in value.shape)
-    return bool(values) and is_static and all(user.op != "output" for user in node.users)
+    if not values or not is_static or any(user.op == "output" for user in node.users):
+        return False
+    return node.target is not torch.ops.aten.expand.default or _bytes([node]) <= SPARE_BYTES
 
 
 def _bytes(nodes: Iterable[fx.Node]) -> int:

@@ -26,7 +26,7 @@ _EITHER = (
     *(aten.relu, aten.relu6, aten.hardtanh, aten.hardswish, aten.hardsigmoid, aten.leaky_relu, aten.prelu),
     *(aten.sigmoid, aten.silu, aten.tanh, aten.max_pool2d, aten.avg_pool2d, aten.upsample_nearest2d),
     *(aten.reshape, aten.flatten, aten.permute, aten.transpose, aten.t, aten.squeeze, aten.unsqueeze, aten.expand),
-    *(aten.cat, aten.slice, aten.select, aten.pad, aten.constant_pad_nd),
+    *(aten.cat, aten.slice, aten.select, aten.pad, aten.constant_pad_nd, aten.adaptive_avg_pool2d, aten.mean),
 )
 _LARGEST = torch.finfo(torch.float16).max
 

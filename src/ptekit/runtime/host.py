@@ -38,7 +38,8 @@ def run(handle: int, inputs: bytes) -> bytes:
 
 
 def measure(handle: int, inputs: bytes) -> Latency:
-    tensors, seconds = unpack(inputs), []
+    tensors = unpack(inputs)
+    seconds: list[float] = []
     while len(seconds) < _MOST_TIMED_RUNS and sum(seconds) < _TIMING_SECONDS:
         start = time.perf_counter()
         _programs[handle](tensors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
     from torch import fx
     from torch.export import ExportedProgram
     from torchao.quantization.pt2e.quantizer import Quantizer
+
+_ONLY_IN_FLOAT = ("aten::softmax", "aten::layer_norm")
 
 
 class Xnnpack(Target):
@@ -39,7 +42,7 @@ class Xnnpack(Target):
         observer = PerChannelMinMaxObserver.with_args(eps=2**-20)
         config = replace(config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer))
         quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
-        return quantizer.set_filter_function(lambda node: node.name not in keep_float and not _is_attention(node))
+        return quantizer.set_filter_function(lambda node: node.name not in keep_float and not _stays_float(node))
 
     def lower(self, program: ExportedProgram, options: LowerOptions) -> Lowering:
         from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -47,11 +50,12 @@ class Xnnpack(Target):
         from executorch.exir import to_edge_transform_and_lower
 
         from ptekit.upstream.refusals import xnnpack_refusals
-        from ptekit.upstream.xnnpack import infer_dynamic_size, without_idle_passes
+        from ptekit.upstream.xnnpack import half_convolution_weights, infer_dynamic_size, without_idle_passes
 
         partitioner = XnnpackPartitioner()
         partitioner.delegation_spec.compile_specs.extend(options.compile_specs)
-        with xnnpack_refusals() as refusals, without_idle_passes():
+        storage = half_convolution_weights() if options.precision is Precision.FP16 else nullcontext()
+        with xnnpack_refusals() as refusals, without_idle_passes(), storage:
             edge = to_edge_transform_and_lower(
                 program,
                 transform_passes=get_transform_passes([infer_dynamic_size]),
@@ -62,9 +66,18 @@ class Xnnpack(Target):
         return Lowering(edge, refusals)
 
 
-def _is_attention(node: fx.Node) -> bool:
-    """XNNPACK has bmm and softmax in float only, so quantizing between them costs time, and ruins an additive mask."""
+def _stays_float(node: fx.Node) -> bool:
+    """Tell whether quantizing would gain no speed, because XNNPACK runs what follows in float, and cost accuracy.
+
+    That holds inside attention, whose mask is infinite, and for the sums before a norm, which have large outliers.
+    """
+    import torch
+
     from ptekit.capture.names import operator_name
 
-    feeds_softmax = operator_name(node) == "aten::add" and any(operator_name(n) == "aten::softmax" for n in node.users)
-    return feeds_softmax or node.meta.get("stands_for") == "aten::scaled_dot_product_attention"
+    value = node.meta.get("val")
+    if isinstance(value, torch.Tensor) and not value.is_floating_point():
+        return True
+    feeds_float = any(operator_name(user) in _ONLY_IN_FLOAT for user in node.users)
+    is_in_attention = node.meta.get("stands_for") == "aten::scaled_dot_product_attention"
+    return is_in_attention or (operator_name(node) == "aten::add" and feeds_float)

@@ -1,4 +1,4 @@
-"""Two adjustments to ExecuTorch's XNNPACK lowering."""
+"""Adjustments to ExecuTorch's XNNPACK lowering."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from executorch.backends.xnnpack import xnnpack_preprocess
+from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
 from executorch.exir.dialects._ops import ops as edge_ops
 from torch import fx
 from torch.export import ExportedProgram
@@ -18,7 +20,7 @@ _BATCH_NORMS = {"aten::native_batch_norm", "aten::_native_batch_norm_legit_no_tr
 # Each of these passes changes a partition only if it holds one of these operators.
 PASS_TRIGGERS = {
     "RewriteFp16SiluPass": {"aten::silu"},
-    "ConvertToUpsampleBilinear2d": {"aten::index"},
+    "ConvertToUpsampleBilinear2d": {"aten::upsample_bilinear2d"},
     "ConvertToLinearPass": {"aten::addmm", "aten::mm", "aten::bmm"},
     "ConvertToSDPAPass": {"aten::expand_copy"},
     "FuseBatchNormPass": _BATCH_NORMS,
@@ -42,6 +44,19 @@ def without_idle_passes() -> AbstractContextManager[Any]:
         return manager
 
     return patch.object(xnnpack_preprocess, "XNNPACKPassManager", choosy)
+
+
+def half_convolution_weights() -> AbstractContextManager[Any]:
+    """ExecuTorch widens float16 convolution weights to float32 in the file, although XNNPACK takes them as they are."""
+    visitor = _node_visitor_dict["aten.convolution.default"]
+    stock = visitor.define_tensor
+
+    def as_stored(self: Any, tensor: fx.Node, *args: Any, **kwargs: Any) -> Any:
+        if tensor.meta["val"].dtype == torch.float16:
+            kwargs["force_fp32"] = False
+        return stock(self, tensor, *args, **kwargs)
+
+    return patch.object(visitor, "define_tensor", as_stored)
 
 
 def infer_dynamic_size(module: fx.GraphModule) -> PassResult:

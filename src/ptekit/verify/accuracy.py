@@ -35,6 +35,10 @@ class Scoreboard:
     labelled: list[tuple[float, float]] = field(default_factory=list)
     estimated: list[tuple[float, float]] = field(default_factory=list)
 
+    @property
+    def has_metric(self) -> bool:
+        return bool(self.captured.model.metric or self.classes)
+
     def add(self, sample: Sample, expected: Tensors, actual: Tensors) -> None:
         if self.captured.model.metric:
             if sample.labels is not None:

@@ -23,6 +23,7 @@ class Trial:
     """One call's results."""
 
     name: str
+    inputs: Tensors
     expected: Tensors
     actual: Tensors
     tolerated: Tensors | None = None
@@ -64,11 +65,11 @@ def powers(expected: Tensor, actual: Tensor) -> tuple[Tensor, Tensor]:
 def mismatch(name: str, expected: Tensors, actual: Tensors, outputs: Sequence[str]) -> str | None:
     """Describe a difference in the number, shapes or dtypes of the outputs."""
     if len(actual) != len(expected) or len(expected) != len(outputs):
-        return f"on {name} the file gives {len(actual)} outputs, and the model {len(expected)}"
+        return f"On {name} the file gives {len(actual)} outputs, and the model {len(expected)}"
     for output, right, got in zip(outputs, expected, actual, strict=True):
         if (right.shape, right.dtype) != (got.shape, got.dtype):
             forms = [f"{dtype_name(x.dtype)}{list(x.shape)}" for x in (got, right)]
-            return f"on {name} the file's {output} is {forms[0]}, and the model's {forms[1]}"
+            return f"On {name} the file's {output} is {forms[0]}, and the model's {forms[1]}"
     return None
 
 
@@ -176,4 +177,4 @@ class Meter:
             self._totals[index] += torch.stack([part.sum() for part in powers(*pair)])
 
     def sqnr_db(self) -> list[float]:
-        return [decibels(signal, noise) for signal, noise in self._totals.tolist()]
+        return [round(decibels(signal, noise), 2) for signal, noise in self._totals.tolist()]

@@ -41,6 +41,10 @@ class Criteria:
             return self.min_sqnr
         return _QUANTIZED_DB if precision.is_quantized else _FLOATS[precision][0]
 
+    def golden_db(self, precision: Precision) -> float:
+        """Give the SQNR above which a later check against golden cases asks no more."""
+        return _SAME_AS_SIMULATION_DB if precision.is_quantized else self.least_db(precision)
+
 
 def float_gate(precision: Precision, criteria: Criteria) -> Gate:
     """The yardstick is what the model loses to float32 rounding. A narrower type may lose more in a quiet channel."""

@@ -9,12 +9,13 @@ from typing import Literal
 
 import safetensors.torch
 from safetensors import safe_open
+from torch import Tensor
 
 from ptekit.errors import PtekitError, explained
 from ptekit.report import CheckReport, OutputError
 from ptekit.runtime.loaded import LoadedProgram
 from ptekit.schema import Schema
-from ptekit.tensors import Tensors, fresh_copies
+from ptekit.tensors import fresh_copies
 from ptekit.verify.compare import Meter, Trial, faults, mismatch
 from ptekit.verify.gates import golden_gate
 
@@ -30,13 +31,13 @@ class _Index(Schema):
     outputs: tuple[str, ...]
 
 
-def pack_golden(
-    pte: bytes, inputs: Sequence[Tensors], trials: Sequence[Trial], outputs: Sequence[str], min_db: float
-) -> bytes:
+def pack_golden(pte: bytes, trials: Sequence[Trial], outputs: Sequence[str], min_db: float) -> bytes:
     """Keep the leading trials that fit, and at least one. A program with state needs them unbroken and in order."""
-    tensors, cases, size = {}, [], 0
-    for case, (given, trial) in enumerate(zip(inputs, trials, strict=True)):
-        parts = {"input": given, "eager": trial.expected, "accepted": trial.actual}
+    tensors: dict[str, Tensor] = {}
+    cases: list[str] = []
+    size = 0
+    for case, trial in enumerate(trials):
+        parts = {"input": trial.inputs, "eager": trial.expected, "accepted": trial.actual}
         size += sum(x.nbytes for part in parts.values() for x in part)
         if cases and size > _MOST_BYTES:
             break
@@ -44,7 +45,7 @@ def pack_golden(
         tensors |= {f"{case}/{kind}/{i}": x for kind, part in parts.items() for i, x in enumerate(fresh_copies(part))}
     digest = hashlib.sha256(pte).hexdigest()
     index = _Index(
-        program_sha256=digest, min_db=min_db, cases=tuple(cases), inputs=len(inputs[0]), outputs=tuple(outputs)
+        program_sha256=digest, min_db=min_db, cases=tuple(cases), inputs=len(trials[0].inputs), outputs=tuple(outputs)
     )
     return safetensors.torch.save(tensors, {"ptekit": index.model_dump_json()})
 
@@ -71,12 +72,10 @@ def check_golden(program: LoadedProgram, path: Path, min_db: float | None) -> Ch
         if fault := mismatch(name, eager, actual, index.outputs):
             return CheckReport(evidence=evidence, failures=(fault,))
         meter.add(eager, actual)
-        trials.append(Trial(name, eager, actual, accepted if min_db is None else None))
+        trials.append(Trial(name, inputs, eager, actual, accepted if min_db is None else None))
     return CheckReport(
         evidence=evidence,
         inputs_run=len(trials),
-        outputs=tuple(
-            OutputError(name=n, sqnr_db=round(db, 2)) for n, db in zip(index.outputs, meter.sqnr_db(), strict=True)
-        ),
+        outputs=tuple(OutputError(name=n, sqnr_db=db) for n, db in zip(index.outputs, meter.sqnr_db(), strict=True)),
         failures=tuple(faults(trials, index.outputs, golden_gate(index.min_db if min_db is None else min_db))),
     )

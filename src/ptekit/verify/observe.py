@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import islice
+
+from torch import nn
 
 from ptekit.capture import Captured
 from ptekit.capture.flat import FlatModule
@@ -43,88 +45,81 @@ class Subject:
     """What went into the compiler, if known. For a quantized program this is the simulation."""
 
 
-@dataclass
 class Observations:
-    on_probes: Meter
-    on_data: Meter
-    scores: Scoreboard
-    simulated_scores: Scoreboard
-    inputs: list[Tensors] = field(default_factory=list)
-    trials: list[Trial] = field(default_factory=list)
-    """Eager against the file: on every probe, then on the first few samples."""
-    simulated: list[Tensors] = field(default_factory=list)
-    probe_count: int = 0
-    inputs_run: int = 0
-    latency: Latency | None = None
-    notes: list[str] = field(default_factory=list)
+    """All three run the same calls in the same order, so that their states keep step."""
 
+    def __init__(self, subject: Subject, dataset: Dataset | None, samples: int, progress: Progress) -> None:
+        self._subject, self._evidence = subject, subject.target.evidence()
+        self._names = subject.captured.signature.output_names
+        classes = dataset.reader.classes if dataset else None
+        self.on_probes, self.on_data = Meter(len(self._names)), Meter(len(self._names))
+        self.scores = Scoreboard(subject.captured, classes, self._evidence)
+        self.simulated_scores = Scoreboard(subject.captured, classes, Evidence.SIMULATED)
+        self.trials: list[Trial] = []
+        """Eager against the file: on every probe, then on the first few samples."""
+        self.simulated: list[Tensors] = []
+        self.notes: list[str] = []
+        self.inputs_run = 0
+        self.latency: Latency | None = None
+        with ExitStack() as stack:
+            session = self._set_up(stack)
+            self._probe(samples, dataset is not None, progress)
+            self.probe_count = self.inputs_run
+            if dataset is not None:
+                self._sample(dataset, samples, progress)
+            if session and self._evidence is Evidence.RAN:
+                self.latency = session.measure(subject.captured.graph.example)
 
-def observe(subject: Subject, dataset: Dataset | None, samples: int, progress: Progress) -> Observations:
-    captured, evidence = subject.captured, subject.target.evidence()
-    count, classes = len(captured.signature.output_names), dataset.reader.classes if dataset else None
-    boards = (Scoreboard(captured, classes, kind) for kind in (evidence, Evidence.SIMULATED))
-    seen = Observations(Meter(count), Meter(count), *boards)
-    is_quantized = subject.precision.is_quantized
-    with ExitStack() as stack:
-        stack.enter_context(borrowed(captured.model.module))
-        eager = _in_pytorch(FlatModule(captured.model))
-        graph = subject.lowered_graph
-        simulate = _in_pytorch(stack.enter_context(borrowed(graph.module))) if graph and is_quantized else None
-        if evidence is Evidence.SIMULATED:
-            assert graph is not None
-            run = _in_pytorch(stack.enter_context(borrowed(graph.fork().module)))
-        else:
-            session = stack.enter_context(closing(Session(subject.pte, subject.target)))
-            run = session.run
+    def _set_up(self, stack: ExitStack) -> Session | None:
+        def in_pytorch(module: nn.Module) -> Runner:
+            stack.enter_context(borrowed(module))
+            # Copy both ways: a model may write into its inputs, or return its own state.
+            return lambda inputs: fresh_copies(module(*fresh_copies(inputs)))
 
-        def try_file(name: str, inputs: Tensors, expected: Tensors, *, keep: bool) -> Tensors:
-            actual = _run_file(subject, run, name, inputs, expected)
-            seen.inputs_run += 1
-            if keep:
-                seen.inputs.append(inputs)
-                seen.trials.append(Trial(name, expected, actual))
-                seen.simulated += [simulate(inputs)] if simulate else []
-            return actual
+        subject, graph = self._subject, self._subject.lowered_graph
+        self._eager = in_pytorch(FlatModule(subject.captured.model))
+        self._simulate = in_pytorch(graph.fork().module) if graph and subject.precision.is_quantized else None
+        if graph and self._evidence is Evidence.SIMULATED:
+            self._run = in_pytorch(graph.fork().module)
+            return None
+        session = stack.enter_context(closing(Session(subject.pte, subject.target)))
+        self._run = session.run
+        return session
 
-        fresh = min(samples, _FRESH_INPUTS_WITHOUT_DATA if is_quantized and dataset is None else _FRESH_INPUTS)
-        for name, inputs, expected in progress.count(probes(captured, eager, fresh, seen.notes), "input"):
-            seen.on_probes.add(expected, try_file(name, inputs, expected, keep=True))
-        seen.probe_count = seen.inputs_run
-        # Where the file can run only a few samples, simulation covers the rest.
-        simulates_all = (
-            simulate is not None
-            and dataset is not None
-            and len(dataset.sources) > samples
-            and evidence is not Evidence.RAN
-        )
-        for index, sample in enumerate(
-            progress.count(islice(dataset or (), None if simulates_all else samples), "sample")
-        ):
+    def _probe(self, samples: int, has_data: bool, progress: Progress) -> None:
+        stands_for_data = self._subject.precision.is_quantized and not has_data
+        fresh = min(samples, _FRESH_INPUTS_WITHOUT_DATA if stands_for_data else _FRESH_INPUTS)
+        cases = probes(self._subject.captured, self._eager, fresh, self.notes)
+        for name, inputs, expected in progress.count(cases, "input"):
+            self.on_probes.add(expected, self._try_file(name, inputs, expected, keep=True))
+
+    def _sample(self, dataset: Dataset, samples: int, progress: Progress) -> None:
+        # Where an emulator can run only a few samples, simulation covers all of them.
+        is_too_slow = self._evidence is not Evidence.RAN and len(dataset.sources) > samples
+        simulate = self._simulate if is_too_slow and self.scores.has_metric and not dataset.is_random else None
+        for index, sample in enumerate(progress.count(islice(dataset, None if simulate else samples), "sample")):
             with explained("the model does not run on a sample of the data"):
-                expected = eager(sample.inputs)
+                expected = self._eager(sample.inputs)
             is_kept = index < min(samples, _SAMPLES_KEPT)
             if index < samples:
-                actual = try_file("a sample of the data", sample.inputs, expected, keep=is_kept)
-                seen.on_data.add(expected, actual)
-                seen.scores.add(sample, expected, actual)
-            if simulate and simulates_all:
-                seen.simulated_scores.add(sample, expected, seen.simulated[-1] if is_kept else simulate(sample.inputs))
-        if evidence is Evidence.RAN:
-            seen.latency = session.measure(captured.graph.example)
-    return seen
+                actual = self._try_file("a sample of the data", sample.inputs, expected, keep=is_kept)
+                self.on_data.add(expected, actual)
+                self.scores.add(sample, expected, actual)
+            if simulate:
+                self.simulated_scores.add(sample, expected, self.simulated[-1] if is_kept else simulate(sample.inputs))
 
-
-def _in_pytorch(module: Callable[..., Tensors]) -> Runner:
-    """Copy both ways: a model may write into its inputs, or return its own state."""
-    return lambda inputs: fresh_copies(module(*fresh_copies(inputs)))
-
-
-def _run_file(subject: Subject, run: Runner, name: str, inputs: Tensors, expected: Tensors) -> Tensors:
-    try:
-        actual = run(inputs)
-        fault = mismatch(name, expected, actual, subject.captured.signature.output_names)
-    except WorkerError as error:
-        fault = f"on {name}, {error}"
-    if fault:
-        raise CheckError(fault, CheckReport(evidence=subject.target.evidence(), failures=(fault,)))
-    return actual
+    def _try_file(self, name: str, inputs: Tensors, expected: Tensors, *, keep: bool) -> Tensors:
+        try:
+            actual = self._run(inputs)
+            fault = mismatch(name, expected, actual, self._names)
+        except WorkerError as error:
+            fault = f"On {name}, {error}"
+        if fault:
+            raise CheckError(fault, CheckReport(evidence=self._evidence, failures=(fault,)))
+        self.inputs_run += 1
+        if keep:
+            self.trials.append(Trial(name, inputs, expected, actual))
+            if self._simulate:
+                with explained(f"the quantized graph does not run on {name}"):
+                    self.simulated.append(self._simulate(inputs))
+        return actual

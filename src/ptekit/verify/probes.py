@@ -29,8 +29,8 @@ def probes(captured: Captured, eager: Eager, fresh: int, notes: list[str]) -> It
         # Every other input only shuffles the example, which keeps its distribution whatever that is.
         for daring in list(Daring)[number % 2 :]:
             inputs = invent_inputs(captured, rng, shapes, daring)
-            if (expected := _attempt(captured, eager, inputs, must_be_finite)) is not None:
-                yield name, inputs, expected
+            if (outputs := _attempt(captured, eager, inputs, must_be_finite)) is not None:
+                yield name, inputs, outputs
                 break
         else:
             notes.append(f"The model itself rejects {name}, so the file was not tried on it.")

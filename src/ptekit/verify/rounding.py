@@ -12,22 +12,22 @@ from torch.fx.node import map_aggregate
 
 from ptekit.capture.graph import Graph
 from ptekit.isolation import borrowed
-from ptekit.tensors import Tensors, fresh_copies
+from ptekit.tensors import fresh_copies
 from ptekit.verify.compare import Trial
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def with_rounding_loss(trials: Sequence[Trial], inputs: Sequence[Tensors], graph: Graph) -> list[Trial]:
+def with_rounding_loss(trials: Sequence[Trial], graph: Graph) -> list[Trial]:
     """Give each trial its yardstick.
 
     That is the gap between two runs of the graph, not between the graph and eager, which would excuse a wrong capture.
     """
     with borrowed(graph.module) as module:
-        narrow = [module(*fresh_copies(x)) for x in inputs]
+        narrow = [module(*fresh_copies(trial.inputs)) for trial in trials]
     try:
         with borrowed(graph.module):
-            wide = [_InFloat64(graph.module).run(*fresh_copies(x)) for x in inputs]
+            wide = [_InFloat64(graph.module).run(*fresh_copies(trial.inputs)) for trial in trials]
     except RuntimeError:
         return list(trials)  # An operator has no float64 kernel, so nothing is excused.
     return [

@@ -1,0 +1,133 @@
+"""Apply the gates to what was observed, and word each failure with its fix."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ptekit.data import Dataset
+from ptekit.precision import Precision
+from ptekit.report import CheckReport, OutputError
+from ptekit.tensors import Tensors
+from ptekit.verify.compare import Meter, Trial, faults, powers
+from ptekit.verify.gates import Criteria, float_gate, simulation_gate
+from ptekit.verify.observe import Observations, Subject
+from ptekit.verify.rounding import with_rounding_loss
+
+_FEW_SAMPLES = 30
+
+
+class Judge:
+    def __init__(self, subject: Subject, dataset: Dataset | None, seen: Observations, criteria: Criteria) -> None:
+        self._subject, self._seen, self._criteria = subject, seen, criteria
+        self._names = subject.captured.signature.output_names
+        self._is_on_noise = dataset is not None and dataset.is_random
+        has_data = dataset is not None and not dataset.is_random
+        self._sqnr_db = (seen.on_data if has_data else seen.on_probes).sqnr_db()
+        boards = (seen.scores, seen.simulated_scores) if has_data else ()
+        self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop))]
+        self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
+
+    def report(self) -> CheckReport:
+        failures = tuple(self._quantized_failures() if self._subject.precision.is_quantized else self._float_failures())
+        outputs = zip(self._names, self._sqnr_db, self._sqnr_against_simulation(), strict=True)
+        return CheckReport(
+            evidence=self._subject.target.evidence(),
+            inputs_run=self._seen.inputs_run,
+            outputs=tuple(OutputError(name=name, sqnr_db=db, simulation_db=other) for name, db, other in outputs),
+            accuracy=tuple(self._accuracy),
+            latency=self._seen.latency,
+            notes=tuple(dict.fromkeys(self._notes)),
+            failures=failures,
+        )
+
+    def _float_failures(self) -> Iterator[str]:
+        subject, trials = self._subject, self._seen.trials
+        gate = float_gate(subject.precision, self._criteria)
+        # The yardstick is costly, and most programs pass without it.
+        if not faults(trials, self._names, gate):
+            return
+        if found := faults(with_rounding_loss(trials, subject.captured.graph), self._names, gate):
+            exact = subject.target.precisions()[0]
+            other = "another target" if subject.precision is exact else f"-p {exact}"
+            advice = f"Use {other}, or accept the error with --min-sqnr."
+            if subject.precision is Precision.FP32:
+                advice = "Look for randomness, or state outside buffers, in the model. Otherwise try another target."
+            yield f"Against the eager model, {'; '.join(found[:3])}.\n  {advice}"
+
+    def _quantized_failures(self) -> Iterator[str]:
+        if self._is_on_noise:
+            self._notes.append("The data was made up, so accuracy was not judged. Use real data before you ship this.")
+            if not self._seen.simulated:
+                yield "Made-up data shows nothing about a quantized file that was exported earlier. Pass real data."
+        else:
+            yield from self._budget_failures()
+            yield from self._sqnr_failures()
+        trials = list(map(_against_the_nearer, self._seen.trials, self._seen.simulated))
+        if found := faults(trials, self._names, simulation_gate(self._subject.target)):
+            yield (
+                f"Against the simulated quantized graph, {'; '.join(found[:3])}.\n"
+                f"  That is beyond rounding: {self._subject.target} computes something else. Use another precision."
+            )
+
+    def _budget_failures(self) -> Iterator[str]:
+        budget = self._criteria.max_drop
+        if not self._accuracy:
+            self._notes.append("Task accuracy was not measured: that needs data, and class names, labels or a metric.")
+        elif not self._seen.scores.is_informative(self._accuracy[-1]):
+            self._notes.append("The float model scores near chance on this data, so SQNR was judged instead.")
+        elif over := [result for result in self._accuracy if result.drop_interval[0] > budget]:
+            worst = over[-1]
+            yield (
+                f"{self._subject.precision} loses {worst.drop:.1f} points of {worst.metric} on your {worst.samples} "
+                f"samples (budget: {budget:g}).\n  {self._advice(f'--max-drop {math.ceil(worst.drop)}')}"
+            )
+        elif self._accuracy[-1].drop > budget:
+            self._notes.append("The loss is over the budget, but within sampling noise. More data would settle it.")
+        elif self._accuracy[-1].samples < _FEW_SAMPLES:
+            self._notes.append("So few samples can reveal only a large loss of accuracy.")
+
+    def _sqnr_failures(self) -> Iterator[str]:
+        least = self._criteria.least_db(self._subject.precision)
+        judged = list(zip(self._sqnr_db, self._names, strict=True))[self._outputs_under_metric() :]
+        if low := [(db, name) for db, name in judged if db < least]:
+            db, name = min(low)
+            fix = f"--min-sqnr {math.floor(db)}" if math.isfinite(db) else "--no-check"
+            yield f"Against the eager model, {name} reaches {db:.1f} dB, and needs {least:g}.\n  {self._advice(fix)}"
+
+    def _outputs_under_metric(self) -> int:
+        """Top-1 speaks for the first output, and the model's own metric for all. An explicit floor holds regardless."""
+        if not self._accuracy or self._criteria.min_sqnr is not None:
+            return 0
+        fullest = self._accuracy[-1]
+        # On a handful of samples even a ruined model's loss is within sampling noise.
+        is_unsettled = fullest.samples < _FEW_SAMPLES and fullest.drop_interval[0] <= fullest.max_drop < fullest.drop
+        if is_unsettled or not self._seen.scores.is_informative(fullest):
+            return 0
+        return len(self._names) if self._subject.captured.model.metric else 1
+
+    def _advice(self, option: str) -> str:
+        own = self._subject.precision
+        wider = [f"-p {p}" for p in self._subject.target.precisions() if p is not own and not p.needs_calibration]
+        return (
+            f"Use {' or '.join(reversed(wider))}, or accept that with {option}."
+            if wider
+            else f"Accept that with {option}."
+        )
+
+    def _sqnr_against_simulation(self) -> Sequence[float | None]:
+        meter = Meter(len(self._names))
+        for trial, simulated in zip(self._seen.trials, self._seen.simulated, strict=False):
+            meter.add(simulated, trial.actual)
+        return meter.sqnr_db() if self._seen.simulated else [None] * len(self._names)
+
+
+def _against_the_nearer(trial: Trial, simulated: Tensors) -> Trial:
+    """Straying toward the float model is no fault: XNNPACK picks a dynamic range per row, the simulation per tensor."""
+    pairs = [
+        sorted(references, key=lambda reference: float(powers(reference, actual)[1].sum()))
+        for actual, *references in zip(trial.actual, simulated, trial.expected, strict=True)
+    ]
+    nearer, farther = zip(*pairs, strict=True)
+    return replace(trial, expected=nearer, tolerated=farther)

@@ -1,0 +1,131 @@
+"""Small models, and targets with faults put in on purpose."""
+
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+import ptekit
+from ptekit.capture import capture
+from ptekit.preprocess import ImageRecipe
+from ptekit.report import Evidence
+from ptekit.targets.xnnpack import Xnnpack
+from ptekit.upstream.runtime import stock_runtime
+
+
+class Function(nn.Module):
+    """A function of tensors as a module. Keywords become its buffers, or its sub-modules."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function, self.members = function, list(members)
+        for name, member in members.items():
+            (self.add_module if isinstance(member, nn.Module) else self.register_buffer)(name, member)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, **{name: getattr(self, name) for name in self.members})
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
+
+
+def convnet():
+    norm = nn.BatchNorm2d(8)
+    norm.running_mean.normal_(0, 0.2)
+    norm.running_var.uniform_(0.5, 2)
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
+    return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), norm, nn.ReLU(inplace=True), *head).eval()
+
+
+def colour_classifier(**overrides):
+    """Names the strongest colour of a picture."""
+    head = nn.Linear(3, 3)
+    head.weight.data, head.bias.data = 20 * torch.eye(3), torch.zeros(3)
+    module = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
+    recipe = ImageRecipe(size=(8, 8), mean=(0.5,) * 3, std=(0.5,) * 3)
+    settings = {"args": (torch.randn(1, 3, 8, 8),), "preprocess": recipe, "labels": ["red", "green", "blue"]}
+    return ptekit.Model(module, **settings | overrides)
+
+
+def captured(module, *args, dynamic_shapes=None, **kwargs):
+    with torch.no_grad():
+        return capture(ptekit.Model(module, args, kwargs, dynamic_shapes))
+
+
+def on_stock_runtime(program, *inputs):
+    loaded = stock_runtime().load_program(program.buffer)
+    return loaded.load_method("forward").execute(inputs)
+
+
+def sqnr_db(expected, actual):
+    return float(20 * torch.log10(expected.detach().norm() / (expected.detach() - actual).norm()))
+
+
+@dataclass(frozen=True)
+class Faulty(Xnnpack):
+    """XNNPACK, but `fault` names a method below that spoils its outputs."""
+
+    fault: str = ""
+
+    def open(self, pte):
+        forward, calls = super().open(pte), []
+
+        def spoiled(inputs):
+            calls.append(inputs)
+            return [getattr(self, self.fault)(output, calls) for output in forward(inputs)]
+
+        return spoiled
+
+    def last_channel_is_zero(self, x, calls):
+        return x * (torch.arange(x.shape[-1]) < x.shape[-1] - 1)
+
+    def wrong_after_the_example(self, x, calls):
+        return x if torch.equal(calls[-1][0], calls[0][0]) else x * 1.1
+
+    def wrong_on_a_repeat(self, x, calls):
+        return x * 1.1 if len(calls) > 1 and torch.equal(calls[-1][0], calls[0][0]) else x
+
+    def wrong_at_size_1(self, x, calls):
+        return x * 1.1 if len(x) == 1 else x
+
+    def wrong_at_size_64(self, x, calls):
+        return x * 1.1 if len(x) == 64 else x
+
+    def wrong_at_inner_sizes(self, x, calls):
+        return x if len(x) in (1, 64, len(calls[0][0])) else x * 1.1
+
+    def zeros(self, x, calls):
+        return x * 0
+
+    def rolled(self, x, calls):
+        return x.roll(1, -1)
+
+    def flattened(self, x, calls):
+        return x.flatten()
+
+    def crashes(self, x, calls):
+        os.kill(os.getpid(), signal.SIGSEGV)
+
+
+class CrashingCompiler(Xnnpack):
+    def lower(self, program, options):
+        os.abort()
+
+
+class HangingCompiler(Xnnpack):
+    def lower(self, program, options):
+        time.sleep(600)
+
+
+class CannotRunHere(Xnnpack):
+    name = "faraway"
+
+    def evidence(self):
+        return Evidence.SIMULATED
+
+    def open(self, pte):
+        raise AssertionError("this target's files do not run on the host")

@@ -1,0 +1,59 @@
+import errno
+import os
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import mlp
+
+import ptekit
+from ptekit.runtime.pte_file import backend_ids
+
+
+@pytest.fixture(scope="module")
+def program():
+    return ptekit.export(mlp(), (torch.randn(1, 16),))
+
+
+def test_a_path_names_a_file_or_a_folder(program, tmp_path):
+    assert program.save(tmp_path) == tmp_path / "Sequential.pte"
+    assert program.save(tmp_path / "new" / "folder") == tmp_path / "new" / "folder" / "Sequential.pte"
+    assert program.save(f"{tmp_path}/v1.2/") == tmp_path / "v1.2" / "Sequential.pte"
+    assert program.save(tmp_path / "new" / "m.pte").read_bytes() == program.buffer
+    assert sorted(os.listdir(tmp_path / "new")) == ["folder", "m.golden.safetensors", "m.pte"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"),
+    [(OSError(errno.ENOSPC, "No space"), ptekit.PtekitError), (KeyboardInterrupt(), KeyboardInterrupt)],
+)
+def test_a_failed_save_leaves_the_old_files_and_nothing_else(program, tmp_path, monkeypatch, fault, raised):
+    old = {"m.pte": b"old program", "m.golden.safetensors": b"old cases"}
+    for name, content in old.items():
+        (tmp_path / name).write_bytes(content)
+    outcomes = iter([None, fault])
+
+    def fsync(_):
+        if outcome := next(outcomes):
+            raise outcome
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with pytest.raises(raised):
+        program.save(tmp_path / "m.pte")
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == old
+
+
+def test_delegates_are_read_from_the_file(program):
+    assert backend_ids(program.buffer, "it") == {"XnnpackBackend"}
+
+
+@given(st.floats(0, 0.999))
+def test_a_file_that_is_cut_anywhere_is_refused(program, share):
+    with pytest.raises(ptekit.PtekitError, match=r"cut short|not an ExecuTorch program|damaged"):
+        ptekit.load(program.buffer[: int(share * len(program.buffer))])
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(ptekit.PtekitError, match=r"cannot read .*none\.pte"):
+        ptekit.load(tmp_path / "none.pte")

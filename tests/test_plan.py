@@ -1,0 +1,65 @@
+import json
+
+import pytest
+import torch
+from support import captured, mlp
+from torch import nn
+
+import ptekit
+from ptekit.capture.names import node_refs
+from ptekit.plan import NodeRef
+
+OPTIONS = {"args": (torch.ones(1, 256),), "bare": True, "check": False}
+
+
+def two_layers():
+    return nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 256))
+
+
+def test_a_saved_plan_replays_to_the_same_bytes(tmp_path):
+    model = two_layers()
+    first = ptekit.export(model, precision="int8-dynamic", **OPTIONS)
+    first.save(tmp_path / "m.pte", plan=True)
+    assert ptekit.export(model, plan=tmp_path / "m.plan.json", **OPTIONS).buffer == first.buffer
+
+
+def test_an_edited_plan_is_obeyed_or_its_fault_named(tmp_path):
+    plan = ptekit.export(two_layers(), precision="int8-dynamic", **OPTIONS).plan.to_dict()
+
+    def replay(model=None, **edits):
+        (tmp_path / "plan.json").write_text(json.dumps(plan | edits), encoding="utf-8-sig")
+        return ptekit.export(model or two_layers(), plan=tmp_path / "plan.json", **OPTIONS)
+
+    assert 5 < len(replay(keep_float=[{"module": "2", "operator": "aten::linear"}]).buffer) / 256**2 < 5.5
+    for edits, message in [
+        ({"keep_float": [{"module": "3", "operator": "aten::linear"}]}, "no such operation"),
+        ({"rewrites": ["fold_constant"]}, "Nearest: fold_constants"),
+        ({"rewrite": []}, "rewrite: Extra inputs"),
+        ({"version": 2}, "version"),
+        ({"model": nn.Linear(256, 256)}, "another graph"),
+    ]:
+        with pytest.raises(ptekit.PtekitError, match=message):
+            replay(**edits)
+
+
+def test_a_plan_and_other_options_may_not_disagree():
+    plan = ptekit.Plan(target="xnnpack", precision="fp16", fingerprint="", rewrites=())
+    with pytest.raises(ptekit.PtekitError, match="the plan is for fp16"):
+        ptekit.export(mlp(), plan=plan, precision="fp32")
+
+
+def test_nodes_are_named_by_module_call_operator_and_ordinal():
+    class Twice(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(2, 2)
+
+        def forward(self, x):
+            return self.layer(self.layer(x).sin()).sin()
+
+    assert list(node_refs(captured(Twice(), torch.ones(1, 2)).graph.module.graph)) == [
+        NodeRef(module="layer", call=0, operator="aten::linear"),
+        NodeRef(module="", operator="aten::sin", ordinal=0),
+        NodeRef(module="layer", call=1, operator="aten::linear"),
+        NodeRef(module="", operator="aten::sin", ordinal=1),
+    ]

@@ -1,0 +1,106 @@
+"""Each workaround is safe, and is still needed. When a "still" test fails, delete the workaround."""
+
+import inspect
+from contextlib import nullcontext
+
+import pytest
+import torch
+from support import Function, convnet
+from torch import nn
+from torch.export import Dim
+
+from ptekit.upstream.runtime import stock_runtime
+
+
+@pytest.fixture(autouse=True)
+def runtime_first():
+    stock_runtime()
+
+
+def lower_as_stock(module, *inputs, dynamic_shapes=None):
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    program = torch.export.export(module.eval(), inputs, dynamic_shapes=dynamic_shapes)
+    return to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch()
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (convnet, (1, 3, 8, 8)),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), (1, 5, 8)),
+        (lambda: nn.Sequential(nn.Conv1d(2, 2, 3), nn.Hardtanh(), nn.BatchNorm1d(2), nn.SiLU()), (1, 2, 9)),
+        (
+            lambda: nn.Sequential(nn.PReLU(), nn.MaxPool2d(2), nn.Upsample(scale_factor=2, mode="bilinear")),
+            (1, 1, 4, 4),
+        ),
+        (lambda: Function(lambda x: torch.cat([x * n for n in range(2, 9)]) @ x.t()), (2, 3)),
+    ],
+)
+def test_skipping_idle_passes_leaves_the_bytes_the_same(build, shape):
+    from ptekit.upstream.xnnpack import without_idle_passes
+
+    module, x = build(), torch.randn(shape)
+    files = []
+    for context in (nullcontext(), without_idle_passes()):
+        with context:
+            files.append(lower_as_stock(module, x).buffer)
+    assert files[0] == files[1]
+
+
+def test_every_pattern_holds_the_trigger_of_its_pass():
+    from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
+
+    from ptekit.capture.names import operator_name
+    from ptekit.upstream.xnnpack import PASS_TRIGGERS
+
+    patterns = {"ConvertToSDPAPass": sdpa.get_graphs(), "ConvertToUpsampleBilinear2d": bilinear_2d.get_graphs_dict()}
+    for name, graphs in patterns.items():
+        assert graphs and all(PASS_TRIGGERS[name] & set(map(operator_name, graph.graph.nodes)) for graph in graphs)
+
+
+def test_xnnpack_still_runs_every_pass():
+    from executorch.backends.xnnpack._passes import XNNPACKPassManager
+
+    from ptekit.upstream.xnnpack import PASS_TRIGGERS
+
+    idle = torch.export.export(nn.Tanh(), (torch.ones(1),))
+    assert PASS_TRIGGERS.keys() <= {kind.__name__ for kind in XNNPACKPassManager(idle).passes}
+
+
+def test_xnnpack_still_widens_half_convolution_weights():
+    module = nn.Conv2d(64, 64, 3).half()
+    assert len(lower_as_stock(module, torch.randn(1, 64, 3, 3).half()).buffer) > 2 * module.weight.nbytes
+
+
+def test_xnnpack_still_refuses_a_symbolic_view():
+    module = Function(lambda x: x.sigmoid().view(x.shape[0], 2, 2).tanh())
+    program = lower_as_stock(module, torch.randn(3, 4), dynamic_shapes=(({0: Dim("n", max=8)},),))
+    assert len(program.executorch_program.execution_plan[0].delegates) == 2
+
+
+def test_partitioners_still_return_no_reasons():
+    from executorch.exir.backend.partitioner import PartitionResult
+
+    assert list(inspect.signature(PartitionResult).parameters) == ["tagged_exported_program", "partition_tags"]
+
+
+def test_qnn_still_downloads_its_sdk_and_changes_the_process(monkeypatch):
+    from executorch.backends.qualcomm.utils import qnn_sdk_setup as setup
+
+    from ptekit.upstream.qnn import contained_side_effects
+
+    downloads = []
+    monkeypatch.delenv("QNN_SDK_ROOT", raising=False)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", True)
+    for name, value in {"_sdk_ready": False, "_vendor_is_amd": True, "_is_linux_x86": lambda: True}.items():
+        monkeypatch.setattr(setup, name, value)
+    monkeypatch.setattr(setup, "_install_qnn_sdk", lambda: downloads.append(1) or True)
+    with contained_side_effects():
+        setup.setup_qnn_sdk()
+        setup.disable_mkldnn_on_amd()
+        assert not torch.backends.mkldnn.enabled
+    assert torch.backends.mkldnn.enabled and not downloads
+    setup.setup_qnn_sdk()
+    assert downloads
