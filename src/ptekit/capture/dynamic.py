@@ -56,7 +56,11 @@ def _walk(value: Any, spec: Any, path: str) -> Iterator[Dims]:
         if any(not isinstance(axis, int) or not -value.ndim <= axis < value.ndim for axis in entries):
             raise PtekitError(f"{path} names the axes {list(entries)}, but that tensor has {value.ndim} axes.")
         fixed = (type(None), int)
-        yield {a % value.ndim: dim for a, dim in entries.items() if not isinstance(dim, fixed) and dim != Dim.STATIC}
+        yield {
+            a % value.ndim: _roomy(dim)
+            for a, dim in entries.items()
+            if not isinstance(dim, fixed) and dim != Dim.STATIC
+        }
         return
     keys = [key for key, _ in items or ()]
     if isinstance(spec, list | tuple):
@@ -67,6 +71,11 @@ def _walk(value: Any, spec: Any, path: str) -> Iterator[Dims]:
         )
     for key, item in items or ():
         yield from _walk(item, entries.get(key), f"{path}[{key!r}]")
+
+
+def _roomy(dim: Any) -> Any:
+    """The tracer counts sizes from 2, so it would take the range 1..2 for a constant."""
+    return Dim.DYNAMIC(min=dim.min or None, max=3) if getattr(dim, "max", None) == 2 else dim
 
 
 def traceable_example(names: Sequence[str], example: Tensors, dims: Sequence[Dims]) -> Tensors:

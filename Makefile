@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL := distilbert/distilbert-base-uncased-finetuned-sst-2-english
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.installed
+	$(BIN)/ptekit export $(DEMO_MODEL) -p int8-dynamic -o build/sst2.pte
+	$(BIN)/ptekit run build/sst2.pte "a charming film"
+
+test: $(VENV)/.installed
+	$(BIN)/pytest
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --editable '.[bench]'
+	$(BIN)/python benchmarks/latency.py $(ARGS)
+
+# uv installs these packages many times faster than pip.
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "ptekit needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --python $(BIN)/python --editable '.[dev,qnn]'
+	touch $@
