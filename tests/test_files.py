@@ -44,6 +44,11 @@ def test_a_failed_save_leaves_the_old_files_and_nothing_else(program, tmp_path, 
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == old
 
 
+def test_a_private_file_stays_private(program, tmp_path):
+    (tmp_path / "m.pte").touch(0o600)
+    assert program.save(tmp_path / "m.pte").stat().st_mode & 0o777 == 0o600
+
+
 def test_delegates_are_read_from_the_file(program):
     assert backend_ids(program.buffer, "it") == {"XnnpackBackend"}
 

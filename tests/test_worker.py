@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CrashingCompiler, Function, HangingCompiler, mlp
+from support import CrashingCompiler, Function, HangingCompiler, convnet, mlp
 
 import ptekit
 from ptekit.worker import shared_worker
@@ -55,11 +55,12 @@ def test_threads_get_their_own_answers():
 
 def test_a_forked_process_gets_its_own_worker_and_leaves_ours_alone():
     ours = shared_worker().call("asking", os.getpid)
+    model, x = convnet(), torch.randn(4, 3, 96, 96)
+    model(x)  # Starts OpenMP's threads, which do not survive a fork.
     receiver, sender = multiprocessing.Pipe()
 
     def child():
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork.
-        evidence = ptekit.export(mlp(), (torch.randn(1, 16),)).report.evidence
+        evidence = ptekit.export(model, (x,)).report.evidence
         sender.send((evidence, shared_worker().call("asking", os.getpid)))
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import tempfile
 import uuid
 from collections.abc import Mapping
@@ -40,6 +41,8 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
             final.parent.mkdir(parents=True, exist_ok=True)
             drafts[final] = final.with_name(f".ptekit-{uuid.uuid4().hex}.tmp")
             with drafts[final].open("xb") as file:
+                if final.exists():
+                    shutil.copymode(final, drafts[final])  # A private file stays private.
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import io
 import logging
+import multiprocessing
 import os
 import random
 import sys
@@ -21,14 +22,15 @@ from torch import nn
 
 # Tracing and everything saved below belong to the whole process, so jobs take turns.
 _turn = threading.RLock()
+_is_fork = False
 
 
-def _forget_turn() -> None:
-    global _turn
-    _turn = threading.RLock()
+def _note_fork() -> None:
+    global _turn, _is_fork
+    _turn, _is_fork = threading.RLock(), True
 
 
-os.register_at_fork(after_in_child=_forget_turn)
+os.register_at_fork(after_in_child=_note_fork)
 
 
 @contextmanager
@@ -39,6 +41,10 @@ def undisturbed_process(*, verbose: bool) -> Iterator[None]:
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         stack.callback(_restore_environment, dict(os.environ))
         stack.callback(_restore_logging, logging.root.level, logging.root.handlers[:], logging.root.manager.disable)
+        if _is_fork or multiprocessing.parent_process():
+            # OpenMP would wait forever for the threads that stayed behind in the parent.
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
         if not verbose:
             warnings.simplefilter("ignore")
             logging.disable(logging.CRITICAL)

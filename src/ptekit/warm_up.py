@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import gc
+import os
+import sys
 from importlib import import_module
 
 from ptekit.targets.base import Target
@@ -13,12 +15,19 @@ from ptekit.worker import shared_worker
 def start_runtime(*, verbose: bool) -> None:
     worker = shared_worker()
     worker.verbose = verbose
+    worker.begin(_follow_caller, dict(os.environ), [os.path.abspath(path) for path in sys.path])
     worker.begin(stock_runtime)
 
 
 def start_compiler(target: Target, *, verbose: bool) -> None:
     start_runtime(verbose=verbose)
     shared_worker().begin(_import_compiler, target)
+
+
+def _follow_caller(environment: dict[str, str], path: list[str]) -> None:
+    """Since the worker started, the caller may have pointed at an SDK or at a target's package."""
+    os.environ.update(environment)
+    sys.path[:] = path
 
 
 def _import_compiler(target: Target) -> None:

@@ -1,5 +1,6 @@
 """The command line: argument parsing and printing only. Each command imports what it needs, so --help is instant."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -184,6 +185,8 @@ def targets(as_json: Json = False) -> None:
 
 
 def main() -> None:
+    # By default torch's idle threads spin, and take cores from the worker and from other exports.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         sys.exit(app(prog_name="ptekit", standalone_mode="--json" not in sys.argv))
     except typer.TyperException as error:

@@ -61,12 +61,12 @@ class Qnn(Target):
     def quantizer(self, precision: Precision, keep_float: frozenset[str]) -> Quantizer:
         from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
-        from torchao.quantization.pt2e import MinMaxObserver
+        from torchao.quantization.pt2e import HistogramObserver
 
         quantizer = QnnQuantizer(soc_model=QcomChipset[self.chip])
-        # The default observer is a moving average, so its range depends on the order of the data and clips the rest.
+        # The default observer is a moving average, so its range depends on the order of the data.
         quantizer.set_default_quant_config(
-            QuantDtype.use_8a8w, is_conv_per_channel=True, is_linear_per_channel=True, act_observer=MinMaxObserver
+            QuantDtype.use_8a8w, is_conv_per_channel=True, is_linear_per_channel=True, act_observer=HistogramObserver
         )
         quantizer.add_discard_nodes(sorted(keep_float))
         return quantizer
