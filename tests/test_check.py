@@ -200,3 +200,26 @@ class TestCheckingLater:
             ptekit.check(path, mlp())
         with pytest.raises(ptekit.PtekitError, match="--model"):
             ptekit.check(path, data="random")
+
+
+def test_randomness_is_not_taken_for_rounding():
+    model = Function(lambda x, linear: nn.functional.dropout(linear(x), 0.5), linear=nn.Linear(8, 8))
+    with pytest.raises(ptekit.CheckError, match="randomness"):
+        ptekit.export(model, (torch.randn(4, 8),))
+
+
+def test_quantized_boxes_do_not_hide_scores_that_round_to_zero():
+    def head(x, linear):
+        y = linear(x).sigmoid()
+        return torch.cat([y[:, :4] * 640, y[:, 4:]], -1)
+
+    data = list(torch.randn(10, 4, 8))
+    with pytest.raises(ptekit.CheckError, match="Of the 6 channels of output, 2 are below 3 dB"):
+        ptekit.export(Function(head, linear=nn.Linear(8, 6)), (data[0],), precision="int8", data=data)
+
+
+def test_half_precision_may_flip_an_argmax_between_near_ties():
+    model = Function(lambda x, conv: conv(x).argmax(1), conv=nn.Conv2d(3, 200, 3))
+    assert (
+        20 < ptekit.export(model, (torch.randn(1, 3, 32, 32),), precision="fp16").report.check.outputs[0].sqnr_db < 40
+    )

@@ -209,3 +209,11 @@ class TestTable:
     def test_an_unclear_table_is_explained(self, model, tmp_path, content, message):
         with pytest.raises(PtekitError, match=message):
             self.read(model, tmp_path / "d.csv", content)
+
+
+def test_keyword_arguments_that_a_loader_lacks_come_from_the_example():
+    dataset = open_data(
+        DataLoader(torch.randn(7, 4), 5), captured(Named(), torch.ones(1, 4), mask=torch.full((1, 4), 3.0))
+    )
+    assert [sample.inputs[1].tolist() for sample in dataset] == [[[3] * 4]] * 7
+    assert "kept the example's values" in dataset.notes[0]

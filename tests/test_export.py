@@ -4,8 +4,10 @@ import logging
 import os
 import random
 import threading
-from collections import namedtuple
+from collections import defaultdict, namedtuple
+from contextlib import suppress
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -250,3 +252,70 @@ def test_refusals_name_the_cause(model, options, message):
 def test_the_public_names():
     names = {"CheckError", "Model", "Plan", "Program", "PtekitError", "Report", "Target", "check", "export", "load"}
     assert {name for name in ptekit.__all__ if callable(getattr(ptekit, name))} == names
+
+
+def test_a_model_that_writes_into_its_parameters_or_helpers_is_spared():
+    def clamping(x, linear):
+        linear.weight.data.clamp_(-0.01, 0.01)
+        return linear(x)
+
+    model = Function(clamping, linear=nn.Linear(4, 4))
+    weight = model.linear.weight.detach().clone()
+    with suppress(ptekit.PtekitError):
+        ptekit.export(model, (torch.randn(1, 4),))
+    assert torch.equal(model.linear.weight, weight)
+
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache, self.seen = SimpleNamespace(table=None), defaultdict(list)
+
+        def forward(self, x):
+            if self.cache.table is None:
+                self.cache.table = torch.arange(4.0).sin()
+            self.seen["sizes"].append(len(x))
+            return x + self.cache.table
+
+    model = Caching()
+    ptekit.export(model, (torch.randn(4),))
+    assert (model.cache.table, model.seen) == (None, {})
+
+
+def test_plain_arguments_are_remembered_without_their_text():
+    program = ptekit.export(Function(lambda x, about: x + 1), (torch.arange(3, dtype=torch.uint8), "a private name"))
+    assert b"private" not in program.buffer
+    loaded = ptekit.load(program)
+    assert loaded(torch.tensor([1, 2, 3]), "a private name").tolist() == [2, 3, 4]
+    with pytest.raises(ptekit.PtekitError, match="was fixed"):
+        loaded(torch.tensor([1, 2, 3]), "another name")
+    with pytest.raises(ptekit.PtekitError, match="do not fit"):
+        loaded(torch.tensor([1, 2, 300]))
+
+
+def test_the_report_says_what_the_file_lacks():
+    counting = ptekit.export(Function(lambda x: (x + 1, x.shape[0])), (torch.ones(3),), dynamic_shapes=({0: N},))
+    assert "not in the file" in counting.report.notes[0]
+    lookup = nn.Sequential(nn.Embedding(5000, 16), nn.Linear(16, 16))
+    assert "hardly smaller" in ptekit.export(lookup, (torch.arange(9),), precision="int8-dynamic").report.notes[0]
+
+
+def test_transposed_convolutions_in_half_precision():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 1), nn.ConvTranspose2d(4, 4, 2, 2)), torch.randn(1, 4, 8, 8)
+    assert sqnr_db(model(x), on_stock_runtime(ptekit.export(model, (x,), precision=torch.float16), x)[0]) > 50
+
+
+def test_a_copy_of_state_keeps_the_value_from_before_the_update():
+    def delay(x, line):
+        oldest = line[0].clone()
+        line.copy_(torch.cat([line[1:], x[None]]))
+        return oldest
+
+    loaded = ptekit.load(ptekit.export(Function(delay, line=torch.zeros(2, 3)), (torch.randn(3),)))
+    assert [int(loaded(torch.full((3,), 1.0 * n))[0]) for n in (1, 2, 3, 4)] == [0, 0, 1, 2]
+
+
+def test_int8_with_a_dynamic_batch():
+    model, data = convnet(), list(torch.randn(8, 2, 3, 8, 8))
+    program = ptekit.export(model, (data[0],), dynamic_shapes=({0: N},), precision="int8", data=data)
+    x = torch.randn(9, 3, 8, 8)
+    assert sqnr_db(model(x), on_stock_runtime(program, x)[0]) > 25

@@ -210,3 +210,10 @@ def test_shapes_are_read(text, read):
 def test_bad_shapes_are_refused(text):
     with pytest.raises(ptekit.PtekitError, match="shape"):
         parse_shapes(text)
+
+
+def test_an_exported_program_keeps_its_derived_sizes():
+    exported = torch.export.export(
+        torch.nn.Tanh(), (torch.randn(12),), dynamic_shapes=({0: 4 * Dim("k", min=2, max=8)},)
+    )
+    assert ptekit.export(exported).report.inputs == ("input: float32[8..32 by 4]",)

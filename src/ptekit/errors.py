@@ -45,6 +45,7 @@ def describe(error: BaseException) -> str:
     if type(error) is Exception and error.__cause__:
         return f"{str(error).partition(' after the following')[0]}: {describe(error.__cause__)}"
     lines = [line.strip()[:300] for line in str(error).splitlines() if line.strip()]
+    lines = [line for line in lines if line != "Suggested fixes:"]
     summary = "\n  ".join(lines[:3])
     if isinstance(error, PtekitError):
         return summary

@@ -11,9 +11,11 @@ import random
 import sys
 import threading
 import warnings
-from collections import OrderedDict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from enum import Enum
+from types import SimpleNamespace
 from typing import Any, TextIO, cast
 
 import numpy as np
@@ -86,18 +88,20 @@ def _restore_logging(level: int, handlers: list[logging.Handler], disabled: int)
 
 
 @contextmanager
-def borrowed(module: nn.Module) -> Iterator[nn.Module]:
+def borrowed(module: nn.Module, *, copy_weights: bool = False) -> Iterator[nn.Module]:
     """Lend `module` in eval mode with a private copy of its state, so that each loan starts from the same point.
 
-    A deep copy would double the weights, and fails on modules that hold a lock or a file.
+    `copy_weights` is for running the user's own code, which may write into its parameters. A deep copy would not do:
+    it fails on a module that holds a lock or a file, and its closures and hooks would still reach the original.
     """
-    originals = [(part, dict(vars(part))) for part in module.modules()]
+    parts = [*module.modules(), *(x for part in module.modules() for x in vars(part).values() if _is_helper(x))]
+    originals = [(part, dict(vars(part))) for part in parts]
     was_training = module.training
-    clones: dict[int, Any] = {}
-    for part, attributes in originals:
-        vars(part).update({name: _private_copy(value, clones) for name, value in attributes.items()})
+    clones: dict[int, Any] = {} if copy_weights else {id(weight): weight for weight in module.parameters()}
     try:
-        if any(part.training for part, _ in originals):
+        for part, attributes in originals:
+            vars(part).update({name: _private_copy(value, clones) for name, value in attributes.items()})
+        if any(part.training for part in module.modules()):
             _set_mode(module, training=False)
         with torch.no_grad():
             yield module
@@ -110,6 +114,15 @@ def borrowed(module: nn.Module) -> Iterator[nn.Module]:
             vars(part).update(attributes)
 
 
+def _is_helper(value: Any) -> bool:
+    """Tell whether `forward` might keep state in this object. The standard library's queues and loggers stay live."""
+    is_own = type(value).__module__.partition(".")[0] not in sys.stdlib_module_names or type(value) is SimpleNamespace
+    is_plain = isinstance(getattr(value, "__dict__", None), dict) and not isinstance(
+        value, torch.Tensor | nn.Module | Enum
+    )
+    return is_own and is_plain
+
+
 def _set_mode(module: nn.Module, *, training: bool) -> None:
     with suppress(NotImplementedError):  # A captured graph has its mode built in, and raises this.
         module.train(training)
@@ -118,9 +131,9 @@ def _set_mode(module: nn.Module, *, training: bool) -> None:
 def _private_copy(value: Any, clones: dict[int, Any]) -> Any:
     if id(value) in clones:
         return clones[id(value)]
-    if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
-        clones[id(value)] = value.detach().clone()
-    elif type(value) in (dict, OrderedDict, list, deque):
+    if isinstance(value, torch.Tensor):
+        clones[id(value)] = copy.deepcopy(value) if isinstance(value, nn.Parameter) else value.detach().clone()
+    elif type(value) in (dict, OrderedDict, defaultdict, list, deque):
         clones[id(value)] = container = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             container[key] = _private_copy(item, clones)

@@ -100,7 +100,7 @@ def export(
         delegation=lowered.delegation,
         check=verdict.report,
         plan=plan,
-        notes=captured.notes,
+        notes=(*captured.notes, *_size_notes(captured, precision, len(lowered.pte) - sum(map(len, extras.values())))),
         seconds=dict(progress.seconds),
     )
     return Program(lowered.pte, report, {GOLDEN_SUFFIX: verdict.golden} if check else {})
@@ -116,3 +116,9 @@ def _plan_for(captured: Captured, target: Target, precision: Precision, given: P
     return given or Plan(
         target=str(target), precision=precision, fingerprint=own, rewrites=tuple(target.rewrites(precision))
     )
+
+
+def _size_notes(captured: Captured, precision: Precision, size: int) -> list[str]:
+    weights = sum(x.nbytes for x in captured.graph.module.state_dict().values())
+    is_no_smaller = precision is not Precision.FP32 and size > 0.8 * weights > 100_000
+    return [f"The file is hardly smaller than the weights: {precision} did not reach the large ones."] * is_no_smaller

@@ -23,7 +23,7 @@ class Precision(StrEnum):
     def parse(cls, text: str) -> Precision:
         """Read our name for a precision or a vendor's, in any letter case."""
         spellings = {**{precision.value: precision for precision in cls}, **_OTHER_SPELLINGS}
-        name = text.strip().lower().replace("_", "-")
+        name = str(text).removeprefix("torch.").strip().lower().replace("_", "-")
         if name not in spellings:
             raise UsageError(f"unknown precision {text!r}. {did_you_mean(name, cls)}")
         return spellings[name]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum
 from typing import Any, Literal
 
 import numpy as np
@@ -71,7 +74,10 @@ class TensorSpec(Schema):
         x = value.detach() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         if x.is_floating_point() != self.torch_dtype.is_floating_point:
             raise PtekitError(f"input {self.name} is {dtype_name(x.dtype)}, but the model takes {self.dtype}.")
-        return x.to("cpu", self.torch_dtype)
+        converted = x.to("cpu", self.torch_dtype)
+        if x.dtype != converted.dtype and not x.is_floating_point() and not torch.equal(converted.to(x), x):
+            raise PtekitError(f"input {self.name} has values that do not fit the model's {self.dtype}.")
+        return converted
 
 
 class Record(dict[str, Any]):
@@ -92,7 +98,7 @@ class Record(dict[str, Any]):
 class Layout(Schema):
     """The nesting of a model's result."""
 
-    kind: Literal["tensor", "constant", "tuple", "list", "dict", "record"]
+    kind: Literal["tensor", "constant", "gap", "tuple", "list", "dict", "record"]
     keys: tuple[str | int, ...] = ()
     items: tuple[Layout, ...] = ()
     constant: bool | int | float | str | None = None
@@ -103,7 +109,8 @@ class Layout(Schema):
             return cls(kind="tensor")
         found = children(value)
         if found is None:
-            return cls(kind="constant", constant=value if type(value) in (bool, int, float, str) else None)
+            is_constant = value is None or type(value) in (bool, int, float, str)
+            return cls(kind="constant", constant=value) if is_constant else cls(kind="gap")
         keys = getattr(value, "_fields", None) or [key if isinstance(key, int) else str(key) for key, _ in found]
         kind: Any = "record" if hasattr(value, "_fields") or not isinstance(value, list | tuple) else "tuple"
         if type(value) in (dict, list):
@@ -111,12 +118,17 @@ class Layout(Schema):
         return cls(kind=kind, keys=tuple(keys), items=tuple(cls.of(item) for _, item in found))
 
     def build(self, tensors: Iterator[Any]) -> Any:
-        if self.kind in ("tensor", "constant"):
+        if self.kind in ("tensor", "constant", "gap"):
             return next(tensors) if self.kind == "tensor" else self.constant
         items = [item.build(tensors) for item in self.items]
         if self.kind in ("tuple", "list"):
             return tuple(items) if self.kind == "tuple" else items
         return (dict if self.kind == "dict" else Record)(zip(self.keys, items, strict=True))  # type: ignore[arg-type]
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether some part, such as a computed Python number, cannot be rebuilt and comes back as None."""
+        return self.kind == "gap" or any(item.has_gaps for item in self.items)
 
     def tensor_names(self, name: str = "") -> Iterator[str]:
         if self.kind == "tensor":
@@ -130,7 +142,7 @@ class Signature(Schema):
     positional: tuple[str, ...]
     """The names of the arguments that can be passed by position."""
     baked: dict[str, str]
-    """The `repr` of each plain argument that was fixed at export."""
+    """A description of each plain argument that was fixed at export."""
     outputs: Layout
 
     @property
@@ -185,5 +197,9 @@ class Signature(Schema):
 
 
 def baked_text(value: Any) -> str:
-    """Describe an argument that is not a tensor. Another object's `repr` could hold an address or the user's data."""
-    return repr(value) if isinstance(value, bool | int | float | str | None) else f"<{type(value).__name__}>"
+    """Describe an argument that is not a tensor, so that another value differs. Text may be the user's data."""
+    if isinstance(value, bool | int | float | None) and not isinstance(value, Enum):
+        return repr(value)
+    # The default `repr` holds only an address, and NumPy's leaves out values.
+    text = repr(value.tolist() if isinstance(value, np.ndarray) else value)
+    return f"a {type(value).__name__} ({hashlib.sha256(re.sub(r'0x[0-9a-f]+', '', text).encode()).hexdigest()[:8]})"

@@ -34,6 +34,8 @@ class Captured:
         values = tensors_in([node.meta.get("val") for node in self.graph.module.graph.nodes])
         if narrow := {dtype_name(x.dtype) for x in values if x.dtype in (torch.float16, torch.bfloat16)}:
             notes.append(f"The model itself computes in {' and '.join(sorted(narrow))}, and so does the file.")
+        if self.signature.outputs.has_gaps:
+            notes.append("Part of the model's result is neither a tensor nor a constant, so it is not in the file.")
         return tuple(notes)
 
 
@@ -41,9 +43,12 @@ def capture(model: Model) -> Captured:
     leaves = model.named_leaves()
     names = [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
     if not names:
-        raise PtekitError("the model has no example inputs. Pass args=(tensor, ...), or --shape such as 1x3x224x224.")
-    dims = requested_dims(model)
-    example = traceable_example(names, fresh_copies(leaves[name] for name in names), dims)
+        raise PtekitError(
+            "the model has no example inputs. Pass args=(torch tensor, ...), or --shape such as 1x3x224x224."
+        )
+    with explained("the example inputs do not fit the model"):
+        dims = requested_dims(model)
+        example = traceable_example(names, fresh_copies(leaves[name] for name in names), dims)
     program, outputs = _trace(model, example, dims)
     inputs = input_specs(program, names, dims)
     with explained("torch.export cannot remove the model's in-place operations"):
@@ -55,13 +60,16 @@ def capture(model: Model) -> Captured:
 
 def _trace(model: Model, example: Tensors, dims: list[Dims]) -> tuple[ExportedProgram, Layout]:
     flat = FlatModule(model)
-    fix = "Change the model there, or give the dynamic axes fixed sizes." if any(dims) else "Change the model there."
+    fix = "Rewrite that part of the model" + (", or narrow or fix the dynamic axes." if any(dims) else ".")
     try:
         with borrowed(model.module), explained("torch.export cannot capture the model", fix):
             program = torch.export.export(flat, fresh_copies(example), dynamic_shapes=(tuple(dims),), strict=False)
     except PtekitError:
         # Eager's own error is clearer than the tracer's, where there is one.
-        with borrowed(model.module), explained("the model does not run on its example inputs", "Check their shapes."):
+        with (
+            borrowed(model.module, copy_weights=True),
+            explained("the model does not run on its example inputs", "Check their shapes."),
+        ):
             flat(*fresh_copies(example))
         raise
     if not any(flat.layout.tensor_names()):

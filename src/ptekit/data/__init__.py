@@ -38,8 +38,11 @@ class Dataset:
 
     sources: Sequence[Callable[[], Iterable[Piece]]]
     reader: SampleReader
-    notes: tuple[str, ...] = ()
     is_random: bool = False
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.reader.notes))
 
     def __iter__(self) -> Iterator[Sample]:
         return self._samples(self.sources)
@@ -77,15 +80,8 @@ def open_data(
         dataset = _from_stream(npz.read(Path(data).expanduser(), captured.signature), reader, size, most_scanned=None)
     else:
         path = Path(data).expanduser()
-        notes: list[str] = []
-        entries = (
-            folder.read(path, reader, notes)
-            if path.is_dir()
-            else table.read(path, reader, text_columns, label_column, notes)
-        )
-        dataset = Dataset(
-            [partial(reader.read_item, *entry) for entry in reservoir(entries, size)], reader, tuple(notes)
-        )
+        entries = folder.read(path, reader) if path.is_dir() else table.read(path, reader, text_columns, label_column)
+        dataset = Dataset([partial(reader.read_item, *entry) for entry in reservoir(entries, size)], reader)
     if next(iter(dataset), None) is None:
         raise PtekitError("the data holds no samples. If it is a generator, it may have been used up already.")
     return dataset
@@ -98,10 +94,9 @@ def _from_stream(
         raise PtekitError(f"data is a {type(items).__name__}. Pass an iterable of samples, or a path.")
     pieces = chain.from_iterable(reader.read(item, f"item {index} of the data") for index, item in enumerate(items))
     spool = Spool(islice(pieces, most_scanned), size)
-    notes = (
-        (f"Only the first {most_scanned:,} samples of the data were looked at.",) if spool.seen == most_scanned else ()
-    )
-    return Dataset(spool.sources(), reader, notes)
+    if spool.seen == most_scanned:
+        reader.notes.append(f"Only the first {most_scanned:,} samples of the data were looked at.")
+    return Dataset(spool.sources(), reader)
 
 
 def _random_piece(captured: Captured, seed: int) -> list[Piece]:

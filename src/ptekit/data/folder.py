@@ -13,7 +13,7 @@ from ptekit.preprocess import Recipe
 from ptekit.preprocess.media import SUFFIXES
 
 
-def read(root: Path, reader: SampleReader, notes: list[str]) -> Iterator[tuple[Path, Any, str]]:
+def read(root: Path, reader: SampleReader) -> Iterator[tuple[Path, Any, str]]:
     preprocess = reader.model.preprocess
     medium = preprocess.medium if isinstance(preprocess, Recipe) else "image"
     if preprocess is None or medium not in SUFFIXES:
@@ -25,7 +25,7 @@ def read(root: Path, reader: SampleReader, notes: list[str]) -> Iterator[tuple[P
     if not files:
         raise PtekitError(f"{root} holds no {medium} files ({', '.join(sorted(SUFFIXES[medium]))}).")
     folders = [parts[0] if len(parts := file.relative_to(root).parts) > 1 else "" for file in files]
-    labels = _labels(set(folders), root, reader, notes)
+    labels = _labels(set(folders), root, reader)
     return ((file, labels.get(folder), str(file)) for file, folder in zip(files, folders, strict=True))
 
 
@@ -44,7 +44,7 @@ def _is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
 
 
-def _labels(folders: set[str], root: Path, reader: SampleReader, notes: list[str]) -> dict[str, Any]:
+def _labels(folders: set[str], root: Path, reader: SampleReader) -> dict[str, Any]:
     if reader.model.metric:
         return {name: name for name in folders if name}
     if reader.classes is None or folders == {""}:
@@ -54,5 +54,5 @@ def _labels(folders: set[str], root: Path, reader: SampleReader, notes: list[str
     except PtekitError as error:
         raise PtekitError(f"a sub-folder of {root} is misnamed: {error}") from error
     if not labels:
-        notes.append("The data's sub-folders are not named after the model's classes, so they were not used as labels.")
+        reader.notes.append("The sub-folders are not named after the model's classes, so they were not used as labels.")
     return labels

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ptekit.models.model import Model
 from ptekit.preprocess import Recipe
 from ptekit.preprocess.media import read_image
 from ptekit.signature import Signature
-from ptekit.tensors import Tensors
+from ptekit.tensors import Tensors, tensors_in, tiled, with_tensors
 
 LABEL_NAMES = ("label", "labels", "target", "targets", "class", "category", "sentiment", "y")
 
@@ -30,6 +30,8 @@ class SampleReader:
     model: Model
     signature: Signature
     classes: Classes | None
+    notes: list[str] = field(default_factory=list)
+    """What the report should say about how the data was read."""
 
     def read(self, sample: Any, origin: str) -> list[Piece]:
         """Read an item of an iterable: tensors, or a text or picture for the model's preprocessing."""
@@ -63,11 +65,21 @@ class SampleReader:
             given, rest = dict(items[0]), items[1:]
             rest += [value for key, value in given.items() if str(key).lower() in LABEL_NAMES and key not in own]
         elif len(items) in (len(names), len(names) + 1):
-            # Keyword arguments that a tuple cannot carry keep the example's values.
-            given, rest = own | dict(zip(names, items, strict=False)), items[len(names) :]
+            given, rest = dict(zip(names, items, strict=False)), items[len(names) :]
+            given |= self._from_example({name: value for name, value in own.items() if name not in given}, items[0])
         else:
             raise PtekitError(f"it has {len(items)} parts. A sample holds {', '.join(names)}, and then a label or not.")
         return self.signature.pick(self.signature.name_leaves((), given)), rest[0] if rest else None
+
+    def _from_example(self, kwargs: dict[str, Any], first: Any) -> dict[str, Any]:
+        """Fill in the keyword arguments that a tuple cannot carry, with as many rows as the sample has."""
+        if not (tensors := tensors_in(kwargs)):
+            return kwargs
+        self.notes.append("The samples are not dicts, so keyword arguments kept the example's values.")
+        own = tensors_in(self.model.args)[0]
+        rows = first.shape[:1] if getattr(first, "ndim", None) == own.ndim else (1,)
+        resized = (tiled(x, (*rows, *x.shape[1:])) if x.shape[:1] == own.shape[:1] and x.ndim else x for x in tensors)
+        return dict(with_tensors(kwargs, resized))
 
     def _pieces(self, inputs: Tensors, label: Any) -> list[Piece]:
         for spec, x in zip(self.signature.inputs, inputs, strict=True):

@@ -26,7 +26,7 @@ _LINES_ABOVE_HEADER = 20
 
 
 def read(
-    path: Path, reader: SampleReader, text_columns: Sequence[str], label_column: str | None, notes: list[str]
+    path: Path, reader: SampleReader, text_columns: Sequence[str], label_column: str | None
 ) -> Iterator[tuple[Any, Any, str]]:
     if path.suffix.lower() not in _SUFFIXES:
         raise PtekitError(
@@ -43,7 +43,7 @@ def read(
         if (first := next(rows, None)) is None:
             return
         texts = _text_columns(path, list(first[1]), wanted)
-        label = _label_column(path, [name for name in first[1] if name not in texts], label_column, notes)
+        label = _label_column(path, [name for name in first[1] if name not in texts], label_column, reader.notes)
         for number, row in chain([first], rows):
             item = [str(row.get(name) or "").strip() for name in texts]
             if any(item):

@@ -28,20 +28,34 @@ def from_program(program: ExportedProgram) -> Model:
     # The copies are distinct objects, by which the collection tells inputs apart.
     args, kwargs = with_tensors(program.example_inputs, fresh_copies(tensors_in(program.example_inputs)))
     user_inputs = set(program.graph_signature.user_inputs)
-    traced = tensors_in(
+    traced: tuple[Any, ...] = tensors_in(
         [n.meta.get("val") for n in program.graph.find_nodes(op="placeholder") if n.name in user_inputs]
     )
+    sizes = [size.node.expr for fake in traced for size in fake.shape if not isinstance(size, int)]
+    roots = {symbol: _root(program, symbol, sizes) for size in sizes for symbol in size.free_symbols}
     shapes = ShapesCollection()
     for example, fake in zip(tensors_in((args, kwargs)), traced, strict=True):
-        shapes[example] = {i: _dim(program, size) for i, size in enumerate(fake.shape) if not isinstance(size, int)}
+        shapes[example] = {i: _dim(size, roots) for i, size in enumerate(fake.shape) if not isinstance(size, int)}
     return Model(
         program.module(check_guards=False), args, kwargs, shapes, shares_example=False, name="exported_program"
     )
 
 
-def _dim(program: ExportedProgram, size: Any) -> object:
-    bounds = program.range_constraints.get(size.node.expr)
-    if bounds is None:
-        return None
-    low = int(bounds.lower) if bounds.lower > 2 else None  # The tracer writes 2 where it was given no minimum.
-    return Dim.DYNAMIC(min=low, max=int(bounds.upper) if bounds.upper.is_Integer else None)
+def _root(program: ExportedProgram, symbol: Any, sizes: list[Any]) -> Any:
+    """Only a named Dim can have others derived from it, but it also refuses guards that the program was traced with."""
+    bounds = program.range_constraints[symbol]
+    limits: dict[str, Any] = {
+        "min": int(bounds.lower) or None,
+        "max": int(bounds.upper) if bounds.upper.is_Integer else None,
+    }
+    has_derived = any(symbol in size.free_symbols and size != symbol for size in sizes)
+    return Dim(str(symbol), **limits) if has_derived else Dim.DYNAMIC(**limits)
+
+
+def _dim(size: Any, roots: dict[Any, Any]) -> Any:
+    expression = size.node.expr
+    if not expression.free_symbols or expression.is_Symbol:
+        return roots.get(expression)
+    symbol = next(iter(expression.free_symbols))
+    with explained(f"cannot follow the program's dynamic size {expression}", "Pass dynamic_shapes= yourself."):
+        return roots[symbol] * int(expression.diff(symbol)) + int(expression.subs(symbol, 0))

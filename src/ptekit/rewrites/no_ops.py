@@ -6,29 +6,29 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from ptekit.rewrites.editing import constant_value, value_of
+from ptekit.rewrites.editing import value_of
 
 aten = torch.ops.aten
 
 _DROPOUTS = (aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 # These leave the values alone whenever they leave the shape and dtype alone.
-_COPIES = (
-    *(aten.alias, aten.clone, aten.contiguous, aten.detach, aten.lift_fresh_copy),
-    *(aten.expand, aten.reshape, aten.slice, aten.to, aten._to_copy, aten.type_as),
-)
+_VIEWS = (aten.alias, aten.detach, aten.expand, aten.reshape, aten.slice)
+_COPIES = (aten.clone, aten.contiguous, aten.lift_fresh_copy, aten.to, aten._to_copy, aten.type_as)
 
 
 def drop_no_ops(module: fx.GraphModule) -> None:
     if any(getattr(node.target, "overloadpacket", None) is aten.as_strided for node in module.graph.nodes):
         return  # Its result depends on the memory layout that these copies set.
+    # A copy of state, or of a view of it, holds the value from before the update.
+    has_state = bool(module.graph.find_nodes(op="call_function", target=aten.copy_.default))
+    removable = _VIEWS if has_state else (*_VIEWS, *_COPIES)
     for node in list(module.graph.nodes):
         kind = getattr(node.target, "overloadpacket", None)
-        if kind not in _COPIES and not (kind in _DROPOUTS and not (node.args[1] and node.args[2])):
+        if kind not in removable and not (kind in _DROPOUTS and not (node.args[1] and node.args[2])):
             continue
         source = node.args[0]
         before, after = value_of(source), value_of(node)
-        is_state = source.op == "get_attr" and constant_value(module, source) is None
-        if not is_state and before.dtype == after.dtype and statically_known_true(sym_eq(before.shape, after.shape)):
+        if before.dtype == after.dtype and statically_known_true(sym_eq(before.shape, after.shape)):
             # An output keeps its copy, so that it is never an input, a weight or another output.
             needs_copy = source.op != "call_function" or any(user.op == "output" for user in source.users)
             node.replace_all_uses_with(source, lambda user, keep=needs_copy: not keep or user.op != "output")

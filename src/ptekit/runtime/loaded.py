@@ -12,6 +12,7 @@ import torch
 from ptekit import metadata
 from ptekit.errors import PtekitError, explained
 from ptekit.files import PathLike, read_bytes
+from ptekit.program import Program
 from ptekit.runtime import host
 from ptekit.runtime.pte_file import backend_ids
 from ptekit.runtime.session import Session
@@ -21,10 +22,10 @@ from ptekit.tensors import Tensors, named_leaves, stand_in, unpack
 from ptekit.worker import shared_worker
 
 
-def load(source: PathLike | bytes) -> LoadedProgram:
+def load(source: PathLike | Program | bytes | bytearray) -> LoadedProgram:
     """Load a .pte, ours or not, to call it on this host as you would the module."""
-    if isinstance(source, bytes):
-        return LoadedProgram(source, "the program")
+    if isinstance(source, Program | bytes | bytearray):
+        return LoadedProgram(source.buffer if isinstance(source, Program) else bytes(source), "the program")
     return LoadedProgram(read_bytes(source), str(source))
 
 

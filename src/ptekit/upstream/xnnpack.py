@@ -52,7 +52,8 @@ def half_convolution_weights() -> AbstractContextManager[Any]:
     stock = visitor.define_tensor
 
     def as_stored(self: Any, tensor: fx.Node, *args: Any, **kwargs: Any) -> Any:
-        if tensor.meta["val"].dtype == torch.float16:
+        is_transposed = any(operator_name(user) == "aten::convolution" and user.args[6] for user in tensor.users)
+        if tensor.meta["val"].dtype == torch.float16 and not is_transposed:  # Those it takes only in float32.
             kwargs["force_fp32"] = False
         return stock(self, tensor, *args, **kwargs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ptekit.tensors import Tensors, dtype_name
 _HUGE = 1e30
 # Kernels approximate functions such as tanh to about this share of a tensor's power, however quiet the channel.
 _KERNEL_NOISE = 1e-12
+_ENOUGH_VALUES = 8
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Gate:
     channel_margin_db: float
     floor_db: float = -math.inf
     """No yardstick excuses a whole output below this."""
+    integer_db: float = math.inf
+    """What is enough for an integer output, if less than `min_db`."""
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -79,51 +82,70 @@ def faults(trials: Sequence[Trial], outputs: Sequence[str], gate: Gate) -> list[
     return [fault for fault in found if fault]
 
 
+def lost_channels(trials: Sequence[Trial], index: int, least_db: float) -> tuple[int, int]:
+    """Count the channels of an output that fall below `least_db`, and all its channels, along the worst axis.
+
+    A channel that is mostly zero, as after a ReLU, says little, and is not counted as lost.
+    """
+    counts = [(0, 1)]
+    for (_, size), sums in _channel_sums(trials, index).items():
+        signal, noise, _, nonzero = sums.totals
+        if sums.count >= _ENOUGH_VALUES:
+            counts.append((int(((signal < noise * _ratio(least_db)) & (nonzero > sums.count / 2)).sum()), size))
+    return max(counts, key=lambda count: count[0] / count[1])
+
+
 @dataclass
 class _Sums:
-    """Signal, noise and yardstick, each summed over `count` elements."""
+    """Signal, noise, yardstick and the number of nonzero values, each summed over `count` elements."""
 
     totals: Tensor
     count: int
 
 
-def _output_faults(trials: Sequence[Trial], index: int, output: str, gate: Gate) -> Iterator[str]:
-    wholes: list[tuple[str, _Sums]] = []
-    channels: dict[tuple[int, int], list[_Sums]] = defaultdict(list)
+def _parts(trial: Trial, index: int) -> list[Tensor]:
+    signal, noise = powers(trial.expected[index], trial.actual[index])
+    tolerated = powers(trial.expected[index], trial.tolerated[index])[1].nan_to_num(0, 0) if trial.tolerated else None
+    return [signal, noise, noise.new_zeros(()).expand(noise.shape) if tolerated is None else tolerated, signal > 0]
+
+
+def _channel_sums(trials: Sequence[Trial], index: int) -> dict[tuple[int, int], _Sums]:
+    """Sum by axis and size. Channels come second in a feature map, and last in a sequence."""
+    found: dict[tuple[int, int], list[_Sums]] = defaultdict(list)
     for trial in trials:
-        expected = trial.expected[index]
-        if expected.numel() == 0:
-            continue
-        signal, noise = powers(expected, trial.actual[index])
-        yardstick = (
-            powers(expected, trial.tolerated[index])[1].nan_to_num(0, 0)
-            if trial.tolerated
-            else noise.new_zeros(()).expand(noise.shape)
-        )
-        parts = signal, noise, yardstick
-        wholes.append((trial.name, _Sums(torch.stack([x.sum() for x in parts]), expected.numel())))
-        # Channels come second in a feature map, and last in a sequence.
-        for axis in (
-            {min(1, expected.ndim - 1), expected.ndim - 1} if expected.ndim and expected.is_floating_point() else ()
-        ):
-            size = expected.shape[axis]
-            totals = torch.stack([x.movedim(axis, 0).reshape(size, -1).sum(1) for x in parts])
-            channels[axis, size].append(_Sums(totals, expected.numel() // size))
+        x = trial.expected[index]
+        if x.ndim and x.numel() and x.is_floating_point():
+            parts = _parts(trial, index)
+            for axis in {min(1, x.ndim - 1), x.ndim - 1}:
+                totals = [part.movedim(axis, 0).reshape(x.shape[axis], -1).sum(1).double() for part in parts]
+                found[axis, x.shape[axis]].append(_Sums(torch.stack(totals), x.numel() // x.shape[axis]))
+    return {key: _pooled(sums) for key, sums in found.items()}
+
+
+def _output_faults(trials: Sequence[Trial], index: int, output: str, gate: Gate) -> Iterator[str]:
+    wholes = [
+        (trial.name, _Sums(torch.stack([x.sum().double() for x in _parts(trial, index)]), count))
+        for trial in trials
+        if (count := trial.expected[index].numel())
+    ]
     if not wholes:
         return
-    yield from _whole_faults(wholes, output, gate)
-    for (axis, _), sums in channels.items():
-        yield from _channel_faults(_pooled(sums), f"along axis {axis} of {output}", gate)
+    is_integer = not (trials[0].expected[index].is_floating_point() or trials[0].expected[index].is_complex())
+    yield from _whole_faults(
+        wholes, output, replace(gate, min_db=min(gate.min_db, gate.integer_db)) if is_integer else gate
+    )
+    for (axis, _), sums in _channel_sums(trials, index).items():
+        yield from _channel_faults(sums, f"along axis {axis} of {output}", gate)
 
 
 def _whole_faults(wholes: list[tuple[str, _Sums]], output: str, gate: Gate) -> Iterator[str]:
     pooled = _pooled([sums for _, sums in wholes])
     # A few numbers may all fall near zero by chance, so the other inputs set a lower bound on both scales.
-    typical_signal, _, typical_yardstick = (
+    typical_signal, _, typical_yardstick, _ = (
         torch.stack([sums.totals / sums.count for _, sums in wholes]).median(0).values.tolist()
     )
     for name, sums in [*wholes, ("all inputs together", pooled)]:
-        signal, noise, yardstick = (sums.totals / sums.count).tolist()
+        signal, noise, yardstick, _ = (sums.totals / sums.count).tolist()
         scale, chance = max(signal, typical_signal), _chance(sums.count)
         excused = max(yardstick, typical_yardstick) * _ratio(gate.margin_db) * chance
         if gate.floor_db > -math.inf:
@@ -134,7 +156,7 @@ def _whole_faults(wholes: list[tuple[str, _Sums]], output: str, gate: Gate) -> I
 
 
 def _channel_faults(sums: _Sums, place: str, gate: Gate) -> Iterator[str]:
-    signal, noise, yardstick = sums.totals / sums.count
+    signal, noise, yardstick, _ = sums.totals / sums.count
     # A channel that is exactly zero in eager, as after a ReLU, has no yardstick of its own.
     typical = yardstick[yardstick > 0].median() if yardstick.any() else 0.0
     excused = yardstick.clamp(min=typical) * _ratio(gate.channel_margin_db) * _chance(sums.count)

@@ -49,7 +49,10 @@ class Criteria:
 def float_gate(precision: Precision, criteria: Criteria) -> Gate:
     """The yardstick is what the model loses to float32 rounding. A narrower type may lose more in a quiet channel."""
     coarser_db = 20 * math.log10(torch.finfo(_FLOATS[precision][1]).eps / torch.finfo(torch.float32).eps)
-    return Gate(min_db=criteria.least_db(precision), margin_db=12.0, channel_margin_db=18.0 + coarser_db)
+    integer_db = _QUANTIZED_DB if coarser_db else math.inf  # A narrower type flips an argmax between near ties.
+    return Gate(
+        criteria.least_db(precision), margin_db=12.0, channel_margin_db=18.0 + coarser_db, integer_db=integer_db
+    )
 
 
 def simulation_gate(target: Target) -> Gate:

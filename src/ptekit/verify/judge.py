@@ -10,12 +10,14 @@ from ptekit.data import Dataset
 from ptekit.precision import Precision
 from ptekit.report import CheckReport, OutputError
 from ptekit.tensors import Tensors
-from ptekit.verify.compare import Meter, Trial, faults, powers
+from ptekit.verify.compare import Meter, Trial, faults, lost_channels, powers
 from ptekit.verify.gates import Criteria, float_gate, simulation_gate
 from ptekit.verify.observe import Observations, Subject
 from ptekit.verify.rounding import with_rounding_loss
 
 _FEW_SAMPLES = 30
+_CHANNEL_ALLOWANCE_DB = 17
+_MOST_LOST_SHARE = 0.1
 
 
 class Judge:
@@ -23,7 +25,7 @@ class Judge:
         self._subject, self._seen, self._criteria = subject, seen, criteria
         self._names = subject.captured.signature.output_names
         self._is_on_noise = dataset is not None and dataset.is_random
-        has_data = dataset is not None and not dataset.is_random
+        self._has_data = has_data = dataset is not None and not dataset.is_random
         self._sqnr_db = (seen.on_data if has_data else seen.on_probes).sqnr_db()
         boards = (seen.scores, seen.simulated_scores) if has_data else ()
         self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop))]
@@ -53,8 +55,10 @@ class Judge:
             other = "another target" if subject.precision is exact else f"-p {exact}"
             advice = f"Use {other}, or accept the error with --min-sqnr."
             if subject.precision is Precision.FP32:
-                advice = "Look for randomness, or state outside buffers, in the model. Otherwise try another target."
+                advice = "Look for randomness, branches on sizes or state outside buffers, or try another target."
             yield f"Against the eager model, {'; '.join(found[:3])}.\n  {advice}"
+        elif min(self._sqnr_db) < gate.min_db:
+            self._notes.append("An output is below the SQNR gate, but eager itself loses about as much to rounding.")
 
     def _quantized_failures(self) -> Iterator[str]:
         if self._is_on_noise:
@@ -64,6 +68,7 @@ class Judge:
         else:
             yield from self._budget_failures()
             yield from self._sqnr_failures()
+            yield from self._channel_failures()
         trials = list(map(_against_the_nearer, self._seen.trials, self._seen.simulated))
         if found := faults(trials, self._names, simulation_gate(self._subject.target)):
             yield (
@@ -95,6 +100,19 @@ class Judge:
             db, name = min(low)
             fix = f"--min-sqnr {math.floor(db)}" if math.isfinite(db) else "--no-check"
             yield f"Against the eager model, {name} reaches {db:.1f} dB, and needs {least:g}.\n  {self._advice(fix)}"
+
+    def _channel_failures(self) -> Iterator[str]:
+        """Boxes in pixels beside scores from 0 to 1: the whole looks fine although every score rounds to zero."""
+        seen, least = self._seen, self._criteria.least_db(self._subject.precision) - _CHANNEL_ALLOWANCE_DB
+        for index in range(self._outputs_under_metric(), len(self._names)):
+            lost, count = lost_channels(
+                seen.trials[seen.probe_count :] if self._has_data else seen.trials, index, least
+            )
+            finding = f"Of the {count} channels of {self._names[index]}, {lost} are below {least:g} dB."
+            if lost > _MOST_LOST_SHARE * count and self._sqnr_db[index] >= least + _CHANNEL_ALLOWANCE_DB:
+                yield f"{finding} Larger ones probably take the range.\n  {self._advice('a lower --min-sqnr')}"
+            elif lost:
+                self._notes.append(finding)
 
     def _outputs_under_metric(self) -> int:
         """Top-1 speaks for the first output, and the model's own metric for all. An explicit floor holds regardless."""

@@ -72,7 +72,7 @@ class Observations:
 
     def _set_up(self, stack: ExitStack) -> Session | None:
         def in_pytorch(module: nn.Module) -> Runner:
-            stack.enter_context(borrowed(module))
+            stack.enter_context(borrowed(module, copy_weights=isinstance(module, FlatModule)))
             # Copy both ways: a model may write into its inputs, or return its own state.
             return lambda inputs: fresh_copies(module(*fresh_copies(inputs)))
 

@@ -12,8 +12,8 @@ from torch.fx.node import map_aggregate
 
 from ptekit.capture.graph import Graph
 from ptekit.isolation import borrowed
-from ptekit.tensors import fresh_copies
-from ptekit.verify.compare import Trial
+from ptekit.tensors import Tensors, fresh_copies
+from ptekit.verify.compare import Trial, powers
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -23,8 +23,13 @@ def with_rounding_loss(trials: Sequence[Trial], graph: Graph) -> list[Trial]:
 
     That is the gap between two runs of the graph, not between the graph and eager, which would excuse a wrong capture.
     """
-    with borrowed(graph.module) as module:
-        narrow = [module(*fresh_copies(trial.inputs)) for trial in trials]
+    narrow, again = _run(graph, trials), _run(graph, trials)
+    if any(
+        powers(a, b)[1].any()
+        for first, second in zip(narrow, again, strict=True)
+        for a, b in zip(first, second, strict=True)
+    ):
+        return list(trials)  # The model is random, and that is not rounding.
     try:
         with borrowed(graph.module):
             wide = [_InFloat64(graph.module).run(*fresh_copies(trial.inputs)) for trial in trials]
@@ -34,6 +39,11 @@ def with_rounding_loss(trials: Sequence[Trial], graph: Graph) -> list[Trial]:
         replace(trial, tolerated=tuple(map(_shifted, trial.expected, rounded, exact)))
         for trial, rounded, exact in zip(trials, narrow, wide, strict=True)
     ]
+
+
+def _run(graph: Graph, trials: Sequence[Trial]) -> list[Tensors]:
+    with borrowed(graph.module) as module:
+        return [fresh_copies(module(*fresh_copies(trial.inputs))) for trial in trials]
 
 
 def _shifted(expected: Tensor, rounded: Tensor, exact: Tensor) -> Tensor:
