@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -119,6 +120,12 @@ class CrashingCompiler(Xnnpack):
 class HangingCompiler(Xnnpack):
     def lower(self, program, options):
         time.sleep(600)
+
+
+class StockPartitioner(Xnnpack):
+    def lower(self, program, options):
+        with patch("ptekit.upstream.xnnpack.partitioner_configs", return_value=None):
+            return super().lower(program, options)
 
 
 class CannotRunHere(Xnnpack):

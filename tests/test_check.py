@@ -214,7 +214,7 @@ def test_quantized_boxes_do_not_hide_scores_that_round_to_zero():
         return torch.cat([y[:, :4] * 640, y[:, 4:]], -1)
 
     data = list(torch.randn(10, 4, 8))
-    with pytest.raises(ptekit.CheckError, match="Of the 6 channels of output, 2 are below 3 dB"):
+    with pytest.raises(ptekit.CheckError, match="axis 1 of output, 2 of 6 channels are below 3 dB"):
         ptekit.export(Function(head, linear=nn.Linear(8, 6)), (data[0],), precision="int8", data=data)
 
 

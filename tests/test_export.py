@@ -315,7 +315,8 @@ def test_a_copy_of_state_keeps_the_value_from_before_the_update():
 
 
 def test_int8_with_a_dynamic_batch():
-    model, data = convnet(), list(torch.randn(8, 2, 3, 8, 8))
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(8, 4, 1))
+    data = list(torch.randn(8, 2, 3, 8, 8))
     program = ptekit.export(model, (data[0],), dynamic_shapes=({0: N},), precision="int8", data=data)
     x = torch.randn(9, 3, 8, 8)
     assert sqnr_db(model(x), on_stock_runtime(program, x)[0]) > 25

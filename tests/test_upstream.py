@@ -1,15 +1,18 @@
 """Each workaround is safe, and is still needed. When a "still" test fails, delete the workaround."""
 
 import inspect
+import platform
 from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Function, convnet
+from support import Function, StockPartitioner, convnet
 from torch import nn
 from torch.export import Dim
 
+import ptekit
 from ptekit.upstream.runtime import stock_runtime
+from ptekit.worker import shared_worker
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +81,20 @@ def test_xnnpack_still_refuses_a_symbolic_view():
     module = Function(lambda x: x.sigmoid().view(x.shape[0], 2, 2).tanh())
     program = lower_as_stock(module, torch.randn(3, 4), dynamic_shapes=(({0: Dim("n", max=8)},),))
     assert len(program.executorch_program.execution_plan[0].delegates) == 2
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the fault has been seen only on x86-64")
+def test_xnnpacks_quantized_mean_still_goes_wrong_when_the_batch_grows():
+    module, data = (
+        nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1)),
+        list(torch.randn(8, 2, 3, 8, 8)),
+    )
+    options = {"dynamic_shapes": ({0: Dim("n", max=8)},), "precision": "int8", "data": data}
+    try:
+        with pytest.raises(ptekit.CheckError):
+            ptekit.export(module, (data[0],), target=StockPartitioner(), **options)
+    finally:
+        shared_worker().stop()  # Its memory may be damaged.
 
 
 def test_partitioners_still_return_no_reasons():

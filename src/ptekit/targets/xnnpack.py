@@ -49,16 +49,16 @@ class Xnnpack(Target):
         from executorch.backends.xnnpack.utils.configs import get_transform_passes, get_xnnpack_edge_compile_config
         from executorch.exir import to_edge_transform_and_lower
 
+        from ptekit.upstream import xnnpack as adjustments
         from ptekit.upstream.refusals import xnnpack_refusals
-        from ptekit.upstream.xnnpack import half_convolution_weights, infer_dynamic_size, without_idle_passes
 
-        partitioner = XnnpackPartitioner()
+        partitioner = XnnpackPartitioner(adjustments.partitioner_configs())
         partitioner.delegation_spec.compile_specs.extend(options.compile_specs)
-        storage = half_convolution_weights() if options.precision is Precision.FP16 else nullcontext()
-        with xnnpack_refusals() as refusals, without_idle_passes(), storage:
+        storage = adjustments.half_convolution_weights() if options.precision is Precision.FP16 else nullcontext()
+        with xnnpack_refusals() as refusals, adjustments.without_idle_passes(), storage:
             edge = to_edge_transform_and_lower(
                 program,
-                transform_passes=get_transform_passes([infer_dynamic_size]),
+                transform_passes=get_transform_passes([adjustments.infer_dynamic_size]),
                 partitioner=[partitioner],
                 constant_methods=dict(options.constant_methods),
                 compile_config=get_xnnpack_edge_compile_config(),

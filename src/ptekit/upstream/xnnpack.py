@@ -9,6 +9,9 @@ from unittest.mock import patch
 import torch
 from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+from executorch.backends.xnnpack.partition.config.generic_node_configs import MeanDimConfig, why
+from executorch.exir.backend.utils import is_shape_dynamic
 from executorch.exir.dialects._ops import ops as edge_ops
 from torch import fx
 from torch.export import ExportedProgram
@@ -58,6 +61,20 @@ def half_convolution_weights() -> AbstractContextManager[Any]:
         return stock(self, tensor, *args, **kwargs)
 
     return patch.object(visitor, "define_tensor", as_stored)
+
+
+class _SafeMeanConfig(MeanDimConfig):  # type: ignore[misc]
+    """XNNPACK's quantized mean spoils some rows once the batch has grown, and not always, so a check can miss it."""
+
+    def check_constraints(self, node: fx.Node, ep: ExportedProgram) -> bool:
+        if "dequantize" in operator_name(node.all_input_nodes[0]) and is_shape_dynamic(node):
+            why(node, reason="XNNPACK's int8 mean is unreliable with a dynamic batch")
+            return False
+        return bool(super().check_constraints(node, ep))
+
+
+def partitioner_configs() -> list[Any]:
+    return [_SafeMeanConfig if config is MeanDimConfig else config for config in ALL_PARTITIONER_CONFIGS]
 
 
 def infer_dynamic_size(module: fx.GraphModule) -> PassResult:

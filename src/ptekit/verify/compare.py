@@ -82,16 +82,16 @@ def faults(trials: Sequence[Trial], outputs: Sequence[str], gate: Gate) -> list[
     return [fault for fault in found if fault]
 
 
-def lost_channels(trials: Sequence[Trial], index: int, least_db: float) -> tuple[int, int]:
-    """Count the channels of an output that fall below `least_db`, and all its channels, along the worst axis.
+def lost_channels(trials: Sequence[Trial], index: int, least_db: float) -> tuple[int, int, int]:
+    """Count the channels of an output that fall below `least_db`, and all its channels; then give the axis.
 
     A channel that is mostly zero, as after a ReLU, says little, and is not counted as lost.
     """
-    counts = [(0, 1)]
-    for (_, size), sums in _channel_sums(trials, index).items():
+    counts = [(0, 1, 0)]
+    for (axis, size), sums in _channel_sums(trials, index).items():
         signal, noise, _, nonzero = sums.totals
         if sums.count >= _ENOUGH_VALUES:
-            counts.append((int(((signal < noise * _ratio(least_db)) & (nonzero > sums.count / 2)).sum()), size))
+            counts.append((int(((signal < noise * _ratio(least_db)) & (nonzero > sums.count / 2)).sum()), size, axis))
     return max(counts, key=lambda count: count[0] / count[1])
 
 

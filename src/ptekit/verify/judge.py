@@ -105,10 +105,10 @@ class Judge:
         """Boxes in pixels beside scores from 0 to 1: the whole looks fine although every score rounds to zero."""
         seen, least = self._seen, self._criteria.least_db(self._subject.precision) - _CHANNEL_ALLOWANCE_DB
         for index in range(self._outputs_under_metric(), len(self._names)):
-            lost, count = lost_channels(
+            lost, count, axis = lost_channels(
                 seen.trials[seen.probe_count :] if self._has_data else seen.trials, index, least
             )
-            finding = f"Of the {count} channels of {self._names[index]}, {lost} are below {least:g} dB."
+            finding = f"Along axis {axis} of {self._names[index]}, {lost} of {count} channels are below {least:g} dB."
             if lost > _MOST_LOST_SHARE * count and self._sqnr_db[index] >= least + _CHANNEL_ALLOWANCE_DB:
                 yield f"{finding} Larger ones probably take the range.\n  {self._advice('a lower --min-sqnr')}"
             elif lost:
