@@ -35,8 +35,9 @@ def stock(workload, precision):
 
 
 def ours(workload, precision):
-    """The check is on, as it is by default, and is part of the export time."""
-    return _on_executorch(ptekit.export(workload.module, workload.samples[0], precision=precision).buffer)
+    """The check is on, as it is by default, and is part of the export time. A lossy file is timed, not refused."""
+    gate = {} if precision == "fp32" else {"min_sqnr": 0}
+    return _on_executorch(ptekit.export(workload.module, workload.samples[0], precision=precision, **gate).buffer)
 
 
 def onnx_runtime(workload, precision):

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from support import convnet, mlp, sqnr_db
+from support import Function, colour_classifier, convnet, mlp, sqnr_db
 from torch.export import Dim
 
 import ptekit
@@ -63,8 +63,6 @@ def test_qnn_compiles_and_runs_on_the_emulator(tmp_path, capfd, precision, least
 
 @needs_qnn
 def test_simulation_covers_the_samples_that_the_emulator_does_not(photos):
-    from support import colour_classifier
-
     report = ptekit.export(colour_classifier(), target="qnn:SM8650", precision="int8", data=photos).report
     assert [(a.evidence, a.samples, a.after) for a in report.check.accuracy] == [
         ("emulated", 8, 100),
@@ -78,6 +76,12 @@ def test_qnn_refuses_what_the_chip_cannot_do():
         ptekit.export(mlp(), (torch.randn(2, 16),), dynamic_shapes=({0: Dim("n", max=4)},), target="qnn:SM8650")
     with pytest.raises(ptekit.PtekitError, match=r"does not offer fp16. Use int8"):
         ptekit.export(mlp(), (torch.randn(2, 16),), target="qnn:SM8350", precision="fp16")
+
+
+@needs_qnn
+def test_a_file_that_is_qnn_in_name_only_is_refused():
+    with pytest.raises(ptekit.PtekitError, match="none of the operations"):
+        ptekit.export(Function(lambda x: x.double().sinh()), (torch.rand(4),), target="qnn:SM8650")
 
 
 @needs_qnn

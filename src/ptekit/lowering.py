@@ -46,6 +46,9 @@ def _lower_in_worker(archive: bytes, has_state: bool, target: Target, options: L
 
     lowering = target.lower(torch.export.load(io.BytesIO(archive)), options)
     delegation = _delegation(lowering)
+    if target.is_accelerator and not delegation.partitions:
+        reasons = "; ".join(f"{op.operator}: {op.reason}" for op in delegation.on_cpu[:3])
+        raise PtekitError(f"it takes none of the operations ({reasons}). Use another precision, or a CPU target.")
     # By default a buffer that the model updates starts out uninitialized.
     passes = [InitializedMutableBufferPass([""])] if has_state else []
     program = lowering.edge.to_executorch(ExecutorchBackendConfig(passes=passes))

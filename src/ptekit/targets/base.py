@@ -59,6 +59,8 @@ class Target(ABC):
     """The id of its delegates in a .pte, by which any file finds the target that can run it."""
     compiler_modules: ClassVar[tuple[str, ...]] = ()
     """What `lower` imports, so that the worker can do it early."""
+    is_accelerator: ClassVar[bool] = False
+    """If so, a file in which nothing is delegated is refused: it would be the target's in name only."""
     has_dynamic_shapes: ClassVar[bool] = True
     folds_quantize: ClassVar[bool] = True
     """Whether weights reach `lower` as integers, rather than as floats behind a quantize operator."""

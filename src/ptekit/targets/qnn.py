@@ -18,8 +18,10 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torchao.quantization.pt2e.quantizer import Quantizer
 
-# The emulator runs fp16 for some of these all the same, so the check could not tell.
-_CHIPS_WITHOUT_FP16 = frozenset({"SM8350", "SM7675"})
+# QNN 2.51 takes no fp16 operation for these. For SM8350 it does, and the emulator runs it, but the chip cannot.
+_CHIPS_WITHOUT_FP16 = frozenset(
+    {"QCM6490", "SAR2230P", "SM7675", "SM8350", "SM8635", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P"}
+)
 
 
 class Qnn(Target):
@@ -27,6 +29,7 @@ class Qnn(Target):
     summary = "Qualcomm Hexagon NPUs"
     backend_id = "QnnBackend"
     compiler_modules = ("executorch.backends.qualcomm.utils.utils",)
+    is_accelerator = True
     has_dynamic_shapes = False
     rounding_margin_db = 10.0
     check_samples = 8
