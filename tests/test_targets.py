@@ -79,9 +79,10 @@ def test_qnn_refuses_what_the_chip_cannot_do():
 
 
 @needs_qnn
-def test_a_file_that_is_qnn_in_name_only_is_refused():
+def test_a_file_that_is_qnn_in_name_only_is_refused(monkeypatch):
+    monkeypatch.setattr("ptekit.targets.qnn._CHIPS_WITHOUT_FP16", ())  # QNN itself then declines every operation.
     with pytest.raises(ptekit.PtekitError, match="none of the operations"):
-        ptekit.export(Function(lambda x: x.double().sinh()), (torch.rand(4),), target="qnn:SM8650")
+        ptekit.export(Function(torch.relu), (torch.randn(4),), target="qnn:SM8635")
 
 
 @needs_qnn
