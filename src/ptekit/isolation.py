@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from enum import Enum
 from types import SimpleNamespace
@@ -21,6 +21,10 @@ from typing import Any, TextIO, cast
 import numpy as np
 import torch
 from torch import nn
+
+from ptekit.tensors import Tensors, fresh_copies
+
+Runner = Callable[[Tensors], Tensors]
 
 # Tracing and everything saved below belong to the whole process, so jobs take turns.
 _turn = threading.RLock()
@@ -112,6 +116,13 @@ def borrowed(module: nn.Module, *, copy_weights: bool = False) -> Iterator[nn.Mo
         for part, attributes in originals:
             vars(part).clear()
             vars(part).update(attributes)
+
+
+@contextmanager
+def running(module: nn.Module, *, copy_weights: bool = False) -> Iterator[Runner]:
+    """Borrow a flat module to call on copies: a model may write into its inputs, or return its own state."""
+    with borrowed(module, copy_weights=copy_weights):
+        yield lambda inputs: fresh_copies(module(*fresh_copies(inputs)))
 
 
 def _is_helper(value: Any) -> bool:

@@ -120,5 +120,6 @@ def _plan_for(captured: Captured, target: Target, precision: Precision, given: P
 
 def _size_notes(captured: Captured, precision: Precision, size: int) -> list[str]:
     weights = sum(x.nbytes for x in captured.graph.module.state_dict().values())
-    is_no_smaller = precision is not Precision.FP32 and size > 0.8 * weights > 100_000
-    return [f"The file is hardly smaller than the weights: {precision} did not reach the large ones."] * is_no_smaller
+    if precision is not Precision.FP32 and size > 0.8 * weights > 100_000:
+        return [f"The file is hardly smaller than the weights: {precision} did not reach the large ones."]
+    return []

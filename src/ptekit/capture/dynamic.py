@@ -12,7 +12,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from ptekit.errors import PtekitError, did_you_mean
 from ptekit.models.model import Model
 from ptekit.signature import Axis, TensorSpec
-from ptekit.tensors import Tensors, children, dtype_name, tiled
+from ptekit.tensors import Tensors, children, dtype_name, tensors_in, tiled
 
 Dims = dict[int, Any]
 """The `Dim` of each dynamic axis of one tensor."""
@@ -94,12 +94,18 @@ def traceable_example(names: Sequence[str], example: Tensors, dims: Sequence[Dim
     return tuple(grown)
 
 
+def traced_inputs(program: ExportedProgram) -> tuple[Any, ...]:
+    """Give the fake tensor, with its symbolic sizes, of each tensor that the user passes."""
+    names = set(program.graph_signature.user_inputs)
+    return tensors_in(
+        [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    )
+
+
 def input_specs(program: ExportedProgram, names: Sequence[str], dims: Sequence[Dims]) -> tuple[TensorSpec, ...]:
-    user_inputs = set(program.graph_signature.user_inputs)
-    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in user_inputs]
     symbols: dict[Any, str] = {}
     specs = []
-    for name, value, axes in zip(names, values, dims, strict=True):
+    for name, value, axes in zip(names, traced_inputs(program), dims, strict=True):
         shape = [
             _axis(program, size, axes[index], symbols, f"axis {index} of {name}") if index in axes else int(size)
             for index, size in enumerate(value.shape)

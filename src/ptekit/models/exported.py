@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
+from ptekit.capture.dynamic import traced_inputs
 from ptekit.errors import PtekitError, explained
 from ptekit.models import Request
 from ptekit.models.model import Model
@@ -27,10 +28,7 @@ def from_program(program: ExportedProgram) -> Model:
         raise PtekitError("the ExportedProgram has no example inputs. Set its example_inputs to (args, kwargs).")
     # The copies are distinct objects, by which the collection tells inputs apart.
     args, kwargs = with_tensors(program.example_inputs, fresh_copies(tensors_in(program.example_inputs)))
-    user_inputs = set(program.graph_signature.user_inputs)
-    traced: tuple[Any, ...] = tensors_in(
-        [n.meta.get("val") for n in program.graph.find_nodes(op="placeholder") if n.name in user_inputs]
-    )
+    traced = traced_inputs(program)
     sizes = [size.node.expr for fake in traced for size in fake.shape if not isinstance(size, int)]
     roots = {symbol: _root(program, symbol, sizes) for size in sizes for symbol in size.free_symbols}
     shapes = ShapesCollection()

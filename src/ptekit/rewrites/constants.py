@@ -12,7 +12,7 @@ from torch import fx
 
 from ptekit.rewrites.editing import add_constant, constant_value
 from ptekit.tensors import tensors_in
-from ptekit.upstream.torch_internals import is_aten
+from ptekit.upstream.torch_internals import is_pure_aten
 
 # Folding may add this much to the file in all: a fixed amount, and a share of the weights.
 SPARE_BYTES = 1 << 16
@@ -38,9 +38,7 @@ def fold_constants(module: fx.GraphModule) -> None:
 
 def _is_foldable(node: fx.Node) -> bool:
     """Operators from outside ATen stay: folding a dequantization would undo a model's quantization."""
-    if node.target is not operator.getitem and (not is_aten(node) or node.is_impure()):
-        return False
-    if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+    if node.target is not operator.getitem and not is_pure_aten(node):
         return False
     values = tensors_in(node.meta.get("val"))
     is_static = all(isinstance(size, int) for value in values for size in value.shape)

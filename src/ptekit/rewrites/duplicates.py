@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import torch
 from torch import fx
 
-from ptekit.upstream.torch_internals import is_aten
+from ptekit.upstream.torch_internals import is_pure_aten
 
 
 def merge_duplicates(module: fx.GraphModule) -> None:
     first: dict[tuple[object, str], fx.Node] = {}
     for node in list(module.graph.nodes):
-        if not is_aten(node) or node.is_impure() or torch.Tag.nondeterministic_seeded in node.target.tags:
+        if not is_pure_aten(node):
             continue
         # By `repr`, because 1, 1.0 and True are equal as keys but promote differently.
         twin = first.setdefault((node.target, repr((node.args, node.kwargs))), node)

@@ -12,6 +12,15 @@ def is_aten(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"
 
 
+def is_pure_aten(node: fx.Node) -> bool:
+    """Tell whether the same inputs always give the same result, with no other effect."""
+    return (
+        is_aten(node)
+        and not node.is_impure()
+        and torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
+    )
+
+
 def may_mutate(node: fx.Node) -> bool:
     """Tell whether the node writes into a tensor, or holds a subgraph that might."""
     if isinstance(node.target, torch._ops.OpOverload):

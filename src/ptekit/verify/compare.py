@@ -88,7 +88,8 @@ def lost_channels(trials: Sequence[Trial], index: int, least_db: float) -> tuple
     A channel that is mostly zero, as after a ReLU, says little, and is not counted as lost.
     """
     counts = [(0, 1, 0)]
-    for (axis, size), sums in _channel_sums(trials, index).items():
+    _, channels = _sums(trials, index)
+    for (axis, size), sums in channels.items():
         signal, noise, _, nonzero = sums.totals
         if sums.count >= _ENOUGH_VALUES:
             counts.append((int(((signal < noise * _ratio(least_db)) & (nonzero > sums.count / 2)).sum()), size, axis))
@@ -109,32 +110,33 @@ def _parts(trial: Trial, index: int) -> list[Tensor]:
     return [signal, noise, noise.new_zeros(()).expand(noise.shape) if tolerated is None else tolerated, signal > 0]
 
 
-def _channel_sums(trials: Sequence[Trial], index: int) -> dict[tuple[int, int], _Sums]:
-    """Sum by axis and size. Channels come second in a feature map, and last in a sequence."""
-    found: dict[tuple[int, int], list[_Sums]] = defaultdict(list)
+def _sums(trials: Sequence[Trial], index: int) -> tuple[list[tuple[str, _Sums]], dict[tuple[int, int], _Sums]]:
+    """Sum one output over each trial, and over each channel of all trials, by axis and size."""
+    wholes = []
+    channels: dict[tuple[int, int], list[_Sums]] = defaultdict(list)
     for trial in trials:
         x = trial.expected[index]
-        if x.ndim and x.numel() and x.is_floating_point():
-            parts = _parts(trial, index)
+        if not x.numel():
+            continue
+        parts = _parts(trial, index)
+        wholes.append((trial.name, _Sums(torch.stack([part.sum().double() for part in parts]), x.numel())))
+        if x.ndim and x.is_floating_point():
+            # Channels come second in a feature map, and last in a sequence.
             for axis in {min(1, x.ndim - 1), x.ndim - 1}:
                 totals = [part.movedim(axis, 0).reshape(x.shape[axis], -1).sum(1).double() for part in parts]
-                found[axis, x.shape[axis]].append(_Sums(torch.stack(totals), x.numel() // x.shape[axis]))
-    return {key: _pooled(sums) for key, sums in found.items()}
+                channels[axis, x.shape[axis]].append(_Sums(torch.stack(totals), x.numel() // x.shape[axis]))
+    return wholes, {key: _pooled(sums) for key, sums in channels.items()}
 
 
 def _output_faults(trials: Sequence[Trial], index: int, output: str, gate: Gate) -> Iterator[str]:
-    wholes = [
-        (trial.name, _Sums(torch.stack([x.sum().double() for x in _parts(trial, index)]), count))
-        for trial in trials
-        if (count := trial.expected[index].numel())
-    ]
+    wholes, channels = _sums(trials, index)
     if not wholes:
         return
     is_integer = not (trials[0].expected[index].is_floating_point() or trials[0].expected[index].is_complex())
     yield from _whole_faults(
         wholes, output, replace(gate, min_db=min(gate.min_db, gate.integer_db)) if is_integer else gate
     )
-    for (axis, _), sums in _channel_sums(trials, index).items():
+    for (axis, _), sums in channels.items():
         yield from _channel_faults(sums, f"along axis {axis} of {output}", gate)
 
 

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import islice
-
-from torch import nn
 
 from ptekit.capture import Captured
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.errors import CheckError, explained
-from ptekit.isolation import borrowed
+from ptekit.isolation import Runner, running
 from ptekit.precision import Precision
 from ptekit.progress import Progress
 from ptekit.report import CheckReport, Evidence, Latency
 from ptekit.runtime.session import Session
 from ptekit.targets.base import Target
-from ptekit.tensors import Tensors, fresh_copies
+from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import Scoreboard
 from ptekit.verify.compare import Meter, Trial, mismatch
 from ptekit.verify.probes import probes
 from ptekit.worker import WorkerError
-
-Runner = Callable[[Tensors], Tensors]
 
 _FRESH_INPUTS = 3
 _FRESH_INPUTS_WITHOUT_DATA = 12  # They stand in for data in the SQNR of a quantized program.
@@ -71,16 +66,13 @@ class Observations:
                 self.latency = session.measure(subject.captured.graph.example)
 
     def _set_up(self, stack: ExitStack) -> Session | None:
-        def in_pytorch(module: nn.Module) -> Runner:
-            stack.enter_context(borrowed(module, copy_weights=isinstance(module, FlatModule)))
-            # Copy both ways: a model may write into its inputs, or return its own state.
-            return lambda inputs: fresh_copies(module(*fresh_copies(inputs)))
-
         subject, graph = self._subject, self._subject.lowered_graph
-        self._eager = in_pytorch(FlatModule(subject.captured.model))
-        self._simulate = in_pytorch(graph.fork().module) if graph and subject.precision.is_quantized else None
+        self._eager = stack.enter_context(running(FlatModule(subject.captured.model), copy_weights=True))
+        self._simulate: Runner | None = None
+        if graph and subject.precision.is_quantized:
+            self._simulate = stack.enter_context(running(graph.fork().module))
         if graph and self._evidence is Evidence.SIMULATED:
-            self._run = in_pytorch(graph.fork().module)
+            self._run = stack.enter_context(running(graph.fork().module))
             return None
         session = stack.enter_context(closing(Session(subject.pte, subject.target)))
         self._run = session.run

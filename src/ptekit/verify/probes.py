@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -10,14 +10,13 @@ import numpy as np
 from ptekit.capture import Captured
 from ptekit.errors import explained
 from ptekit.invent import Daring, invent_inputs
-from ptekit.isolation import borrowed
+from ptekit.isolation import Runner, borrowed
 from ptekit.tensors import Tensors
 
-Eager = Callable[[Tensors], Tensors]
 Shapes = Sequence[Sequence[int]]
 
 
-def probes(captured: Captured, eager: Eager, fresh: int, notes: list[str]) -> Iterator[tuple[str, Tensors, Tensors]]:
+def probes(captured: Captured, eager: Runner, fresh: int, notes: list[str]) -> Iterator[tuple[str, Tensors, Tensors]]:
     """Yield a name, inputs and eager's outputs for the example, fresh inputs of all sizes, and the example again."""
     example, rng = captured.graph.example, np.random.default_rng(2)
     with explained("the model does not run on its example inputs"):
@@ -53,7 +52,7 @@ def _shapes(captured: Captured, rng: np.random.Generator, fresh: int) -> list[Sh
     return [*resized, *[own] * max(1, fresh - len(resized))]
 
 
-def _attempt(captured: Captured, eager: Eager, inputs: Tensors, must_be_finite: Sequence[bool]) -> Tensors | None:
+def _attempt(captured: Captured, eager: Runner, inputs: Tensors, must_be_finite: Sequence[bool]) -> Tensors | None:
     """Give eager's outputs, or None if the inputs lie outside the model's domain."""
     try:
         with borrowed(captured.model.module) if captured.graph.state else nullcontext():

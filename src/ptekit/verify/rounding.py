@@ -11,7 +11,7 @@ from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from ptekit.capture.graph import Graph
-from ptekit.isolation import borrowed
+from ptekit.isolation import borrowed, running
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Trial, powers
 
@@ -42,8 +42,8 @@ def with_rounding_loss(trials: Sequence[Trial], graph: Graph) -> list[Trial]:
 
 
 def _run(graph: Graph, trials: Sequence[Trial]) -> list[Tensors]:
-    with borrowed(graph.module) as module:
-        return [fresh_copies(module(*fresh_copies(trial.inputs))) for trial in trials]
+    with running(graph.module) as run:
+        return [run(trial.inputs) for trial in trials]
 
 
 def _shifted(expected: Tensor, rounded: Tensor, exact: Tensor) -> Tensor:
