@@ -11,8 +11,8 @@ from torch import nn
 
 import ptekit
 from ptekit.capture import capture
+from ptekit.evidence import Evidence
 from ptekit.preprocess import ImageRecipe
-from ptekit.report import Evidence
 from ptekit.targets.xnnpack import Xnnpack
 from ptekit.upstream.runtime import stock_runtime
 

@@ -12,7 +12,7 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention
 
 import ptekit
-from ptekit.capture.names import operator_name
+from ptekit.nodes import operator_name
 from ptekit.precision import Precision
 from ptekit.rewrites import attention, rewrite
 from ptekit.targets.xnnpack import Xnnpack

@@ -55,7 +55,7 @@ def test_skipping_idle_passes_leaves_the_bytes_the_same(build, shape):
 def test_every_pattern_holds_the_trigger_of_its_pass():
     from executorch.backends.xnnpack.partition.graphs import bilinear_2d, sdpa
 
-    from ptekit.capture.names import operator_name
+    from ptekit.nodes import operator_name
     from ptekit.upstream.xnnpack import PASS_TRIGGERS
 
     patterns = {"ConvertToSDPAPass": sdpa.get_graphs(), "ConvertToUpsampleBilinear2d": bilinear_2d.get_graphs_dict()}

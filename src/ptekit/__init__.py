@@ -10,13 +10,26 @@ if TYPE_CHECKING:
     from ptekit.pipeline import export
     from ptekit.plan import Plan
     from ptekit.program import Program
+    from ptekit.quantize.training import prepare_qat
     from ptekit.recheck import check
     from ptekit.report import Report
     from ptekit.runtime.loaded import load
     from ptekit.targets.base import Target
 
 __version__ = "0.1.0"
-__all__ = ["CheckError", "Model", "Plan", "Program", "PtekitError", "Report", "Target", "check", "export", "load"]
+__all__ = [
+    "CheckError",
+    "Model",
+    "Plan",
+    "Program",
+    "PtekitError",
+    "Report",
+    "Target",
+    "check",
+    "export",
+    "load",
+    "prepare_qat",
+]
 
 # Importing torch takes seconds, so each name loads when it is first used.
 _HOMES = {
@@ -28,10 +41,13 @@ _HOMES = {
     "check": "ptekit.recheck",
     "export": "ptekit.pipeline",
     "load": "ptekit.runtime.loaded",
+    "prepare_qat": "ptekit.quantize.training",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("ptekit.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'ptekit' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

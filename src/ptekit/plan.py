@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import codecs
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from ptekit.files import PathLike, read_bytes, write_together
 from ptekit.precision import Precision
 from ptekit.schema import Schema
+
+Reason = Literal["requested", "compiler fault"]
 
 
 class NodeRef(Schema):
@@ -27,6 +30,14 @@ class NodeRef(Schema):
         return f"{self.operator} #{self.ordinal} in call {self.call} of {self.module or 'forward'}"
 
 
+class KeptNode(NodeRef):
+    reason: Reason = "requested"
+
+    @property
+    def ref(self) -> NodeRef:
+        return NodeRef(**self.model_dump(exclude={"reason"}))
+
+
 class Plan(Schema):
     version: Literal[1] = 1
     target: str
@@ -36,6 +47,13 @@ class Plan(Schema):
     rewrites: tuple[str, ...]
     keep_float: tuple[NodeRef, ...] = ()
     """Operations that quantization leaves alone."""
+    keep_on_cpu: tuple[KeptNode, ...] = ()
+    """Operations that are neither quantized nor delegated."""
+
+    def keeping_on_cpu(self, refs: Iterable[NodeRef], reason: Reason) -> Plan:
+        known = {kept.ref for kept in self.keep_on_cpu}
+        added = (KeptNode(**ref.model_dump(), reason=reason) for ref in refs if ref not in known)
+        return self.model_copy(update={"keep_on_cpu": (*self.keep_on_cpu, *added)})
 
     @classmethod
     def load(cls, path: PathLike) -> Plan:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
+from enum import Enum
 
 from ptekit.errors import UsageError, did_you_mean
 
 
-class Precision(StrEnum):
+class Precision(str, Enum):  # noqa: UP042  A vendor's Python may have no StrEnum.
     FP32 = "fp32"
     FP16 = "fp16"
     BF16 = "bf16"
@@ -17,13 +17,19 @@ class Precision(StrEnum):
     A16W16 = "a16w16"
     A16W8 = "a16w8"
     A16W4 = "a16w4"
+    A16W4_BLOCK = "a16w4-block"
+    A16W2 = "a16w2"
     A8W4 = "a8w4"
+    FP16W8 = "fp16w8"
+
+    def __str__(self) -> str:
+        return self.value
 
     @classmethod
     def parse(cls, text: str) -> Precision:
         """Read our name for a precision or a vendor's, in any letter case."""
         spellings = {**{precision.value: precision for precision in cls}, **_OTHER_SPELLINGS}
-        name = str(text).removeprefix("torch.").strip().lower().replace("_", "-")
+        name = str(text).removeprefix("torch.").strip().lower().removeprefix("use_").replace("_", "-")
         if name not in spellings:
             raise UsageError(f"unknown precision {text!r}. {did_you_mean(name, cls)}")
         return spellings[name]
@@ -35,7 +41,7 @@ class Precision(StrEnum):
     @property
     def needs_calibration(self) -> bool:
         """Whether activation ranges are fixed at export, from data."""
-        return self.is_quantized and self not in (Precision.INT8_DYNAMIC, Precision.INT4)
+        return self.is_quantized and self not in (Precision.INT8_DYNAMIC, Precision.INT4, Precision.FP16W8)
 
 
 _OTHER_SPELLINGS = {
@@ -49,5 +55,8 @@ _OTHER_SPELLINGS = {
     "16a16w": Precision.A16W16,
     "16a8w": Precision.A16W8,
     "16a4w": Precision.A16W4,
+    "16a4w-block": Precision.A16W4_BLOCK,
+    "16a2w": Precision.A16W2,
     "8a4w": Precision.A8W4,
+    "fp16a8w": Precision.FP16W8,
 }

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import os
+import shutil
+from dataclasses import replace
+
 from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike
 from ptekit.plan import Plan
 from ptekit.precision import Precision
-from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_tools
+from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_sdk, require_tools, target_kinds
 from ptekit.targets.base import Target
 
 
@@ -15,19 +19,25 @@ def settle(
     precision: str | Precision | None,
     plan: Plan | PathLike | None,
     *,
-    has_data: bool,
-    has_quantizer: bool = False,
-) -> tuple[Target, Precision, Plan | None]:
+    sdk_python: PathLike | None = None,
+    dry_run: bool = False,
+) -> tuple[Target, Precision | None, Plan | None]:
+    """The precision stays None if none was named, since a model that is already quantized brings its own."""
     if plan is not None and not isinstance(plan, Plan):
         plan = Plan.load(plan)
-    target = find_target(target or (plan.target if plan else DEFAULT_TARGET))
-    precision = choose_precision(target, precision or (plan.precision if plan else None))
+    target = _with_sdk_python(find_target(target or (plan.target if plan else DEFAULT_TARGET)), sdk_python)
+    named = precision or (plan.precision if plan else None)
+    precision = choose_precision(target, named) if named else None
     if plan and (plan.target.lower(), plan.precision) != (str(target).lower(), precision):
         raise UsageError(f"the plan is for {plan.precision} on {plan.target}. Leave out -t and -p, or the plan.")
-    if not precision.is_quantized and (has_quantizer or (plan and plan.keep_float)):
-        raise UsageError(
-            f"a quantizer or a plan's keep_float means nothing in {precision}. Name a quantized precision."
-        )
+    # Whoever names an interpreter means it to be used, in a dry run too.
+    if not dry_run or sdk_python:
+        require_sdk(target)
+    require_tools(target)
+    return target, precision, plan
+
+
+def require_data(target: Target, precision: Precision, *, has_data: bool) -> None:
     if precision.needs_calibration and not has_data:
         free = [f"-p {other}" for other in target.precisions() if not other.needs_calibration]
         raise PtekitError(
@@ -36,5 +46,32 @@ def settle(
             "  --data random calibrates on made-up inputs, which is good only for timing."
             + (f"\n  These need no data: {', '.join(free)}." if free else "")
         )
-    require_tools(target)
-    return target, precision, plan
+
+
+def source_of(name: str) -> str:
+    """Name the module in `ptekit.models` that loads this model."""
+    if name.startswith("torchvision:"):
+        return "torchvision"
+    if name.startswith("example:"):
+        return "example"
+    if name.endswith(".py") or ".py:" in name:
+        return "factory"
+    return "exported" if name.lower().endswith(".pt2") else "hub"
+
+
+def may_be_quantized(model: object) -> bool:
+    return not isinstance(model, str | os.PathLike) or source_of(os.fspath(model)) in ("factory", "exported")
+
+
+def _with_sdk_python(target: Target, python: PathLike | None) -> Target:
+    if python is None:
+        return target
+    if not target.takes_sdk_python:
+        takers = ", ".join(name for name, kind in target_kinds().items() if kind.takes_sdk_python)
+        raise UsageError(f"--sdk-python is for {takers}. {target} runs in this interpreter, so leave it out.")
+    path = os.path.expanduser(python)
+    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    if found is None:
+        raise PtekitError(f"--sdk-python {python} is not a program. Name an interpreter, such as sdk-venv/bin/python.")
+    # Not resolved: a virtual environment's interpreter is a link, and would lose its packages.
+    return replace(target, sdk_python=os.path.abspath(found))

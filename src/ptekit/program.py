@@ -6,6 +6,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ptekit.errors import PtekitError
 from ptekit.files import PathLike, output_path, write_together
 from ptekit.plan import Plan
 from ptekit.report import Report
@@ -16,11 +17,17 @@ PLAN_SUFFIX = ".plan.json"
 
 @dataclass(frozen=True)
 class Program:
-    buffer: bytes = field(repr=False)
-    """The bytes of the .pte."""
+    _pte: bytes | None = field(repr=False)
     report: Report
     companions: dict[str, bytes] = field(default_factory=dict, repr=False)
     """The files that go beside it, by suffix."""
+
+    @property
+    def buffer(self) -> bytes:
+        """The bytes of the .pte."""
+        if self._pte is None:
+            raise PtekitError("a dry run makes no .pte. Export without dry_run, or call save_companions for the rest.")
+        return self._pte
 
     @property
     def plan(self) -> Plan:
@@ -29,11 +36,19 @@ class Program:
     def save(self, path: PathLike = ".", *, plan: bool = False) -> Path:
         """Write the program and its companions atomically, to a file or into a folder. Return the program's path."""
         destination = output_path(path, file_stem(self.report.model))
-        companions = self.companions | ({PLAN_SUFFIX: self.plan.to_json().encode()} if plan else {})
         # The program goes last, so that a new one never stands beside old companions.
-        files = {companion_path(destination, suffix): content for suffix, content in companions.items()}
-        write_together(files | {destination: self.buffer})
+        write_together(self.companion_files(path, plan=plan) | {destination: self.buffer})
         return destination
+
+    def save_companions(self, path: PathLike = ".", *, plan: bool = False) -> list[Path]:
+        """Write only the files that would stand beside a program at `path`, as after a dry run."""
+        write_together(files := self.companion_files(path, plan=plan))
+        return list(files)
+
+    def companion_files(self, path: PathLike = ".", *, plan: bool = False) -> dict[Path, bytes]:
+        destination = output_path(path, file_stem(self.report.model))
+        companions = self.companions | ({PLAN_SUFFIX: self.plan.to_json().encode()} if plan else {})
+        return {companion_path(destination, suffix): content for suffix, content in companions.items()}
 
 
 def companion_path(program: Path, suffix: str) -> Path:

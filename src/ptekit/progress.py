@@ -22,8 +22,9 @@ class Progress:
         self._stage, start = name, time.perf_counter()
         self.show(name)
         yield
-        self.seconds[name] = round(time.perf_counter() - start, 2)
-        self.finish(name, self.seconds[name])
+        seconds = time.perf_counter() - start
+        self.seconds[name] = round(self.seconds.get(name, 0) + seconds, 2)
+        self.finish(name, seconds)
 
     def count(self, items: Iterable[T], noun: str) -> Iterator[T]:
         for number, item in enumerate(items, 1):

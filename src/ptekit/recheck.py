@@ -63,7 +63,8 @@ def check(
                 report = check_golden(program, _golden_path(Path(file).expanduser()), min_sqnr)
             else:
                 own = program.metadata.plan.precision if program.metadata else program.target.precisions()[0]
-                subject = Subject(program.pte, program.target, Precision.parse(precision or own), captured, None)
+                gate = Precision.parse(precision or captured.precision or own)
+                subject = Subject(program.pte, program.target, gate, captured, None, program.integer_io)
                 dataset = None if data is None else open_data(data, captured, check_samples, text_columns, label_column)
                 report = verify(subject, dataset, criteria, progress).report
             require_pass(report, f"{file} failed its check.")

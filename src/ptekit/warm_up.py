@@ -21,7 +21,9 @@ def start_runtime(*, verbose: bool) -> None:
 
 def start_compiler(target: Target, *, verbose: bool) -> None:
     start_runtime(verbose=verbose)
-    shared_worker().begin(_import_compiler, target)
+    worker = shared_worker(target.sdk_python)
+    worker.verbose = verbose
+    worker.begin(_import_compiler, target)
 
 
 def _follow_caller(environment: dict[str, str], path: list[str]) -> None:
@@ -32,6 +34,6 @@ def _follow_caller(environment: dict[str, str], path: list[str]) -> None:
 
 def _import_compiler(target: Target) -> None:
     target.start()
-    for module in ("executorch.exir", "ptekit.lowering", *target.compiler_modules):
+    for module in ("executorch.exir", "ptekit.lowering.edge", *target.compiler_modules):
         import_module(module)
     gc.collect()  # An earlier export's weights, held by cycles in its graphs.

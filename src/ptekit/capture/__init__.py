@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.export import ExportedProgram
@@ -10,10 +11,12 @@ from torch.export import ExportedProgram
 from ptekit.capture.dynamic import Dims, input_specs, requested_dims, traceable_example
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
+from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.unlift import unlift
 from ptekit.errors import PtekitError, explained
 from ptekit.isolation import borrowed
 from ptekit.models.model import Model
+from ptekit.precision import Precision
 from ptekit.preprocess import Recipe
 from ptekit.signature import Layout, Signature, baked_text
 from ptekit.tensors import Tensors, dtype_name, fresh_copies, tensors_in
@@ -25,10 +28,17 @@ class Captured:
     graph: Graph
     signature: Signature
 
+    @cached_property
+    def precision(self) -> Precision | None:
+        """What the model was already quantized to, if it was."""
+        return existing_precision(self.graph)
+
     @property
     def notes(self) -> tuple[str, ...]:
         """Say where the file differs from what its user might assume."""
         notes = list(self.model.notes)
+        if self.precision:
+            notes.append("The model was already quantized, so the check shows nothing of what quantization cost it.")
         if self.model.preprocess and not isinstance(self.model.preprocess, Recipe):
             notes.append("The model's preprocessing is Python code, so it is not in the file.")
         values = tensors_in([node.meta.get("val") for node in self.graph.module.graph.nodes])
@@ -40,6 +50,7 @@ class Captured:
 
 
 def capture(model: Model) -> Captured:
+    require_converted(model.module)
     leaves = model.named_leaves()
     names = [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
     if not names:

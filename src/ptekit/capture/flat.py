@@ -2,11 +2,18 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import traceback as fx_traceback
 
 from ptekit.models.model import Model
 from ptekit.signature import Layout
 from ptekit.tensors import Tensors, tensors_in, with_tensors
+
+FIRST_STACK = "ptekit_module_stack"
 
 
 class FlatModule(nn.Module):
@@ -20,7 +27,7 @@ class FlatModule(nn.Module):
         # A closure, because torch.export takes tensors in attributes for constants and undoes writes to attributes.
         def call(tensors: Tensors) -> Tensors:
             args, kwargs = with_tensors((model.args, model.kwargs), tensors)
-            result = model.module(*args, **kwargs)
+            result = run_graph(model.module, *args, **kwargs)
             layouts[:] = [Layout.of(result)]
             return tensors_in(result)
 
@@ -33,3 +40,21 @@ class FlatModule(nn.Module):
 
     def forward(self, *tensors: Tensor) -> Tensors:
         return self._call(tensors)
+
+
+def run_graph(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call a module. If it is a graph that is being traced again, its nodes keep the paths of their first modules."""
+    if not (isinstance(module, fx.GraphModule) and torch.compiler.is_exporting()):
+        return module(*args, **kwargs)
+    with fx_traceback.preserve_node_meta():
+        return _WithPaths(module).run(*inspect.signature(module.forward).bind(*args, **kwargs).args)
+
+
+class _WithPaths(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+
+    def run_node(self, n: fx.Node) -> Any:
+        with fx_traceback.annotate({FIRST_STACK: dict(n.meta.get("nn_module_stack") or {})}):
+            return super().run_node(n)

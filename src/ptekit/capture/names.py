@@ -8,18 +8,8 @@ from collections import Counter
 import torch
 from torch import fx
 
+from ptekit.nodes import module_path, operator_name
 from ptekit.plan import NodeRef
-
-
-def operator_name(node: fx.Node) -> str:
-    """Name the operator without its overload, as in `aten::linear`."""
-    name = getattr(node.target, "name", None)
-    return str(name() if callable(name) else getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
-def module_path(node: fx.Node) -> str:
-    stack = node.meta.get("nn_module_stack")
-    return str(next(reversed(stack.values()))[0]) if stack else ""
 
 
 def node_refs(graph: fx.Graph) -> dict[NodeRef, fx.Node]:

@@ -9,6 +9,7 @@ from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.fx.graph import CodeGen
 
+from ptekit.capture.flat import FIRST_STACK
 from ptekit.errors import PtekitError
 from ptekit.upstream import torch_internals
 
@@ -63,6 +64,9 @@ def _adopt(root: nn.Module, name: str, value: torch.Tensor | nn.Module) -> None:
 
 def _unwrap_module_paths(node: fx.Node) -> None:
     """Give paths as the user's model has them, for plans, reports and quantizers that filter by name."""
-    if stack := node.meta.get("nn_module_stack"):
+    if (first := node.meta.get("custom", {}).get(FIRST_STACK)) is not None:
+        node.meta["custom"] = {key: value for key, value in node.meta["custom"].items() if key != FIRST_STACK}
+        node.meta["nn_module_stack"] = first or node.meta.get("nn_module_stack")
+    elif stack := node.meta.get("nn_module_stack"):
         inner = {key: (path.removeprefix(_WRAPPER).lstrip("."), kind) for key, (path, kind) in stack.items() if path}
         node.meta["nn_module_stack"] = inner or stack

@@ -71,6 +71,25 @@ def export(
     check_samples: CheckSamples = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Write the file without running it.")] = False,
     bare: Annotated[bool, typer.Option("--bare", help="Leave out preprocessing, labels and example inputs.")] = False,
+    keep_on_cpu: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Do not delegate these: an operator (aten::linear) or a module path (blocks.*.fc). Repeatable."
+        ),
+    ] = None,
+    quantized_io: Annotated[bool, typer.Option("--quantized-io", help="Take and return integers, not floats.")] = False,
+    compile_spec: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for the delegate. Repeatable.")] = None,
+    inline_delegates: Annotated[
+        bool, typer.Option("--inline-delegates", help="Keep delegates' data inside the flatbuffer.")
+    ] = False,
+    dump_delegates: Annotated[
+        bool, typer.Option("--dump-delegates", help="Write each delegate's compiled bytes beside the file.")
+    ] = False,
+    etrecord: Annotated[bool, typer.Option("--etrecord", help="Write an ETRecord beside the file.")] = False,
+    sdk_python: Annotated[str | None, typer.Option(help="The interpreter that has the vendor's SDK.")] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Do all that can be done here, but write no .pte.")
+    ] = False,
     plan: Annotated[Path | None, typer.Option(help="Replay the decisions in this plan.")] = None,
     save_plan: Annotated[bool, typer.Option("--save-plan", help="Write the plan beside the file.")] = False,
     as_json: Json = False,
@@ -79,13 +98,16 @@ def export(
     """Export a model, check the program, and only then write it."""
     from ptekit.cli.output import Output
     from ptekit.files import output_path, require_writable
-    from ptekit.preflight import settle
+    from ptekit.preflight import may_be_quantized, require_data, settle
     from ptekit.report.terminal import report_rows
     from ptekit.warm_up import start_compiler
 
     with Output(as_json=as_json, verbose=verbose) as out:
-        chosen, _, _ = settle(target, precision, plan, has_data=data is not None)
-        require_writable(output_path(output, "model"))
+        chosen, named, _ = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
+        if not may_be_quantized(model):
+            require_data(chosen, named or chosen.precisions()[0], has_data=data is not None)
+        if not dry_run or save_plan or dump_delegates:
+            require_writable(output_path(output, "model"))
         start_compiler(chosen, verbose=verbose)
         out.show("Starting")
         program = ptekit.export(
@@ -98,6 +120,14 @@ def export(
             shapes=shape or (),
             weights=weights,
             plan=plan,
+            compile_specs={key: value for key, _, value in (spec.partition("=") for spec in compile_spec or ())},
+            keep_on_cpu=keep_on_cpu or (),
+            quantized_io=quantized_io,
+            etrecord=etrecord,
+            inline_delegates=inline_delegates,
+            dump_delegates=dump_delegates,
+            sdk_python=sdk_python,
+            dry_run=dry_run,
             check=not no_check,
             check_samples=check_samples,
             max_drop=max_drop,
@@ -106,8 +136,12 @@ def export(
             verbose=verbose,
             progress=out,
         )
-        file = str(program.save(output, plan=save_plan))
-        out.result({"file": file, **program.report.to_dict()}, report_rows(program.report, file))
+        if dry_run:
+            program.save_companions(output, plan=save_plan)
+        file = None if dry_run else str(program.save(output, plan=save_plan))
+        beside = [str(path) for path in program.companion_files(output, plan=save_plan)]
+        document = {"file": file, "companions": beside, **program.report.to_dict()}
+        out.result(document, report_rows(program.report, file, beside))
 
 
 @app.command()

@@ -14,6 +14,7 @@ from ptekit.errors import PtekitError
 from ptekit.files import PathLike
 from ptekit.models.model import Model
 from ptekit.models.weights import load_weights
+from ptekit.preflight import source_of
 from ptekit.preprocess import Recipe
 
 ModelSource = nn.Module | ExportedProgram | Model | PathLike
@@ -32,7 +33,7 @@ class Request:
 def load_model(source: ModelSource, *, weights: PathLike | None = None, dynamic: bool = True) -> Model:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-        model: Model = import_module(f"ptekit.models.{_source_of(name)}").load(name, Request(weights is None, dynamic))
+        model: Model = import_module(f"ptekit.models.{source_of(name)}").load(name, Request(weights is None, dynamic))
         return model if weights is None else load_weights(model, weights)
     if weights is not None:
         raise PtekitError("weights= is for a model given by name. Load them into your module yourself.")
@@ -43,16 +44,6 @@ def load_model(source: ModelSource, *, weights: PathLike | None = None, dynamic:
     if not isinstance(source, nn.Module | Model):
         raise PtekitError(f"cannot export a {type(source).__name__}. Pass an nn.Module, an ExportedProgram or a name.")
     return source if isinstance(source, Model) else Model(source)
-
-
-def _source_of(name: str) -> str:
-    if name.startswith("torchvision:"):
-        return "torchvision"
-    if name.startswith("example:"):
-        return "example"
-    if name.endswith(".py") or ".py:" in name:
-        return "factory"
-    return "exported" if name.lower().endswith(".pt2") else "hub"
 
 
 def with_inputs(model: Model, args: Any, kwargs: dict[str, Any] | None, dynamic_shapes: Any) -> Model:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ptekit.tensors import fresh_copies, tensors_in, with_tensors
 
 def load(name: str, request: Request) -> Model:
     path = Path(name).expanduser()
+    import_module("torchao.quantization.pt2e.quantize_pt2e")  # It registers the operators of a quantized program.
     with explained(f"cannot load {name}", "Save it with torch.export.save."), path.open("rb") as file:
         program = torch.export.load(file)
     return replace(from_program(program), name=path.name, shares_example=True)

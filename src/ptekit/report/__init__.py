@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from typing import Any, Literal
 
+from pydantic import model_validator
+
+from ptekit.evidence import Evidence
+from ptekit.integer_io import IntegerIo
 from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.schema import Schema
-
-
-class Evidence(StrEnum):
-    RAN = "ran"
-    EMULATED = "emulated"
-    INTERMEDIATE_CHECKED = "intermediate checked"
-    SIMULATED = "simulated"
-    NOT_RUN = "not run"
 
 
 class CpuOperator(Schema):
@@ -30,6 +25,8 @@ class Delegation(Schema):
     partitions: int
     delegated: int
     on_cpu: tuple[CpuOperator, ...]
+    cpu_work: float | None = None
+    """The part of the arithmetic that is left on the CPU, estimated from shapes."""
 
     @property
     def total(self) -> int:
@@ -83,6 +80,15 @@ class CheckReport(Schema):
     """On this host and the example input. An emulator's time says nothing about a device, and is left out."""
     notes: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()
+    passed: bool | None = None
+    """Whether every gate was met, the budget included. None if nothing was run."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_verdict(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("evidence") == Evidence.NOT_RUN:
+            return fields
+        return fields | {"passed": not fields.get("failures")}
 
     def __str__(self) -> str:
         from ptekit.report.terminal import as_text, check_rows
@@ -95,9 +101,13 @@ class Report(Schema):
     model: str
     target: str
     precision: Precision
-    size_bytes: int
+    dry_run: bool = False
+    size_bytes: int | None
+    """None after a dry run without the vendor's compiler."""
     inputs: tuple[str, ...]
-    delegation: Delegation
+    quantized_io: IntegerIo | None = None
+    delegation: Delegation | None
+    """None after a dry run without the vendor's partitioner."""
     check: CheckReport
     plan: Plan
     notes: tuple[str, ...]

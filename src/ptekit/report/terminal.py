@@ -1,16 +1,16 @@
-"""Reports as a summary that fits one screen."""
+"""Reports as a short summary."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
-from ptekit.report import Accuracy, CheckReport, Delegation, Evidence, Report
+from ptekit.evidence import Evidence
+from ptekit.report import Accuracy, CheckReport, Delegation, Report
 
 Row = tuple[str, str]
 
-_MOST_LISTED = 4
 _MEANINGS = {
     Evidence.RAN: "this file, on this host",
     Evidence.EMULATED: "this file, on the vendor's emulator",
@@ -33,10 +33,18 @@ def size_text(size: int) -> str:
     return f"{size / 1e6:.1f} MB" if size >= 1e6 else f"{size / 1e3:.1f} kB"
 
 
-def report_rows(report: Report, file: str | None = None) -> Iterator[Row]:
-    yield ("File", f"{file}, {size_text(report.size_bytes)}") if file else ("Size", size_text(report.size_bytes))
+def report_rows(report: Report, file: str | None = None, companions: Sequence[str] = ()) -> Iterator[Row]:
+    if report.dry_run:
+        outcomes = {True: "the check passed", False: "the check FAILED", None: "nothing was checked"}
+        yield "Dry run", f"no .pte was written; {outcomes[report.check.passed]}"
+    if report.size_bytes is not None:
+        yield ("File", f"{file}, {size_text(report.size_bytes)}") if file else ("Size", size_text(report.size_bytes))
+    yield from _listed("Also", list(companions))
     yield "Model", f"{report.model}, {report.precision} for {report.target}"
     yield from _listed("Inputs", list(report.inputs))
+    if scales := report.quantized_io:
+        sides = (("input", scales.inputs), ("output", scales.outputs))
+        yield from _listed("Integers", [f"{side} {i}: {x}" for side, own in sides for i, x in own.items()])
     yield from _delegation_rows(report.delegation)
     yield from check_rows(report.check)
     yield from (("Note", note) for note in report.notes)
@@ -52,21 +60,26 @@ def check_rows(check: CheckReport) -> Iterator[Row]:
         yield "Latency", f"{check.latency.median_ms:.2f} ms on this host, {check.latency.threads} threads"
     elif check.evidence is Evidence.EMULATED:
         yield "Latency", "not measured: an emulator's time says nothing about the device"
+    yield from (("Failed", failure.replace("\n  ", " ")) for failure in check.failures)
     yield from (("Note", note) for note in check.notes)
 
 
-def _delegation_rows(delegation: Delegation) -> Iterator[Row]:
+def _delegation_rows(delegation: Delegation | None) -> Iterator[Row]:
+    if delegation is None:
+        yield "Delegated", "not known: the vendor's partitioner needs its SDK"
+        return
     if not delegation.partitions:
         yield "Delegated", f"none of {delegation.total} operations: all run on ExecuTorch's own CPU kernels"
         return
     partitions = f"{delegation.partitions} partition{'s' if delegation.partitions > 1 else ''}"
     yield "Delegated", f"{delegation.share:.0%} of {delegation.total} operations, in {partitions}"
-    yield from _listed("On the CPU", [f"{op.count} x {op.operator}: {op.reason[:80]}" for op in delegation.on_cpu])
+    on_cpu = [f"{op.count} x {op.operator}: {op.reason[:80]}" for op in delegation.on_cpu]
+    yield from _listed("On the CPU", on_cpu, most=len(on_cpu))
 
 
-def _listed(label: str, lines: list[str]) -> Iterator[Row]:
-    if len(lines) > _MOST_LISTED + 1:
-        lines = [*lines[:_MOST_LISTED], f"and {len(lines) - _MOST_LISTED} more; --json lists them all"]
+def _listed(label: str, lines: list[str], most: int = 4) -> Iterator[Row]:
+    if len(lines) > most + 1:
+        lines = [*lines[:most], f"and {len(lines) - most} more; --json lists them all"]
     yield from ((label if index == 0 else "", line) for index, line in enumerate(lines))
 
 

@@ -8,20 +8,23 @@ from torch import fx
 
 from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, did_you_mean, explained
-from ptekit.rewrites.attention import plain_attention
+from ptekit.rewrites.attention import bounded_attention, plain_attention
 from ptekit.rewrites.batch_norm import fold_batch_norm
 from ptekit.rewrites.constants import fold_constants
 from ptekit.rewrites.duplicates import merge_duplicates
 from ptekit.rewrites.half import to_half
 from ptekit.rewrites.linear import matmul_to_linear
 from ptekit.rewrites.no_ops import drop_no_ops
+from ptekit.rewrites.relu6 import hardtanh_to_relu6
 
 REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
     function.__name__: function
     for function in (
+        bounded_attention,
         drop_no_ops,
         fold_batch_norm,
         fold_constants,
+        hardtanh_to_relu6,
         matmul_to_linear,
         merge_duplicates,
         plain_attention,

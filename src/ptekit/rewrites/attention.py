@@ -7,7 +7,7 @@ on slow kernels outside the delegate. Here the mask alone is examined, and layer
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,16 +22,27 @@ aten = torch.ops.aten
 # Heads are taken in groups whose scores fit in a core's own cache, which is about 1 MB on recent phones and servers.
 SCORES_PER_GROUP = 1 << 18
 MOST_GROUPS = 16
+# A key that scores this far below the others gets no weight, and the scores keep most of their quantized range.
+FINITE_MASK = -64.0
 
 
 def plain_attention(module: fx.GraphModule) -> None:
+    _replace_attention(module, _mix_in_groups, -math.inf)
+
+
+def bounded_attention(module: fx.GraphModule) -> None:
+    """For NPUs that quantize the masked scores, and so cannot take an infinite mask."""
+    _replace_attention(module, _mix, FINITE_MASK)
+
+
+def _replace_attention(module: fx.GraphModule, mix: Callable[..., Tensor], masked: float) -> None:
     for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         arguments = named_arguments(node)
         query, key, value = value_of([arguments[name] for name in ("query", "key", "value")])
         has_fixed_width = isinstance(query.shape[-1], int)
         if arguments.pop("dropout_p") == 0 and has_fixed_width and query.ndim == key.ndim == value.ndim:
             arguments["attn_mask"] = _unexpanded(arguments["attn_mask"])
-            replace_with(node, _attention, arguments)
+            replace_with(node, _attention, arguments | {"mix": mix, "masked": masked})
 
 
 def _unexpanded(mask: fx.Node | None) -> Any:
@@ -49,20 +60,22 @@ def _attention(
     is_causal: bool,
     scale: float | None,
     enable_gqa: bool,
+    mix: Callable[..., Tensor],
+    masked: float,
 ) -> Tensor:
     if enable_gqa:
         key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
     batch = torch.broadcast_shapes(query.shape[:-2], key.shape[:-2], value.shape[:-2])
     length, key_length = query.shape[-2], key.shape[-2]
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-    bias, has_keys = _bias(attn_mask, is_causal, length, key_length, query.dtype)
+    bias, has_keys = _bias(attn_mask, is_causal, length, key_length, query.dtype, masked)
     query, key, value = (
         _stack_heads(x, batch) for x in (query if scale == 1 else query * scale, key.transpose(-1, -2), value)
     )
     if bias is not None:
         is_shared = all(statically_known_true(size == 1) for size in bias.shape[:-2])
         bias = bias.reshape(1, *bias.shape[-2:]) if is_shared else _stack_heads(bias, batch)
-    mixed = _mix_in_groups(query, key, value, bias).reshape(*batch, length, value.shape[-1])
+    mixed = mix(query, key, value, bias).reshape(*batch, length, value.shape[-1])
     return mixed if has_keys is None else mixed * has_keys
 
 
@@ -77,26 +90,29 @@ def _stack_heads(x: Tensor, batch: Sequence[int]) -> Tensor:
 
 
 def _bias(
-    mask: Tensor | None, is_causal: bool, length: int, key_length: int, dtype: torch.dtype
+    mask: Tensor | None, is_causal: bool, length: int, key_length: int, dtype: torch.dtype, masked: float
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return what to add to the scores, and a factor that is zero for rows with no key left, as in eager."""
     if is_causal:
         causal = torch.arange(length).unsqueeze(1) >= torch.arange(key_length)
         if mask is None:
-            return _additive(causal, dtype), None
-        mask = mask & causal if mask.dtype == torch.bool else mask + _additive(causal, dtype)
+            return _additive(causal, dtype, masked), None
+        mask = mask & causal if mask.dtype == torch.bool else mask + _additive(causal, dtype, -math.inf)
     if mask is None:
         return None, None
     mask = mask.reshape(1, mask.numel()) if mask.ndim < 2 else mask
     has_keys = (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
     # An empty row is opened up, so that its softmax is finite, and is zeroed afterwards.
     if mask.dtype == torch.bool:
-        return _additive(mask | ~has_keys, dtype), has_keys.to(dtype)
-    return mask.masked_fill(~has_keys, 0).to(dtype), has_keys.to(dtype)
+        return _additive(mask | ~has_keys, dtype, masked), has_keys.to(dtype)
+    bias = mask.masked_fill(~has_keys, 0).to(dtype)
+    if masked > -math.inf:
+        bias = (bias - bias.amax(-1, keepdim=True)).clamp(min=masked)  # Softmax sees only differences within a row.
+    return bias, has_keys.to(dtype)
 
 
-def _additive(allowed: Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.where(allowed, torch.full((), 0.0, dtype=dtype), torch.full((), -math.inf, dtype=dtype))
+def _additive(allowed: Tensor, dtype: torch.dtype, masked: float) -> Tensor:
+    return torch.where(allowed, torch.full((), 0.0, dtype=dtype), torch.full((), masked, dtype=dtype))
 
 
 def _mix_in_groups(query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None) -> Tensor:

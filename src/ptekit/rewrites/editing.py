@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from ptekit.capture.names import operator_name
+from ptekit.nodes import operator_name
 
 _PROVENANCE = ("nn_module_stack", "stack_trace")
 

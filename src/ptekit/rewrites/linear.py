@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from ptekit.nodes import operator_name
 from ptekit.rewrites.editing import add_call, add_constant, constant_value, value_of
 
 aten = torch.ops.aten
@@ -22,7 +23,9 @@ def matmul_to_linear(module: fx.GraphModule) -> None:
             if weight is None or not all(_fits(module, user) and user.args[-1] is matrix for user in matrix.users):
                 continue
             transposed[matrix] = add_constant(module, weight.t(), node)
-        node.replace_all_uses_with(add_call(node, aten.linear.default, x, transposed[matrix], *bias))
+        linear = add_call(node, aten.linear.default, x, transposed[matrix], *bias)
+        linear.meta["stands_for"] = operator_name(node)
+        node.replace_all_uses_with(linear)
 
 
 def _fits(module: fx.GraphModule, node: fx.Node) -> bool:

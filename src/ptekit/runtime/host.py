@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 
 from ptekit.errors import PtekitError
+from ptekit.integer_io import METHOD_PATTERN, IntegerIo
 from ptekit.report import Latency
+from ptekit.runtime import stand_ins
 from ptekit.signature import TensorSpec
-from ptekit.targets.base import Forward, Target
+from ptekit.targets.base import Target
+from ptekit.targets.flow import Forward
 from ptekit.tensors import pack, unpack
 from ptekit.upstream.runtime import stock_runtime, thread_count
 
@@ -23,7 +28,7 @@ _programs: dict[int, Forward] = {}
 
 def open_program(handle: int, target: Target, pte: bytes) -> None:
     target.start()
-    _programs[handle] = target.open(pte)
+    _programs[handle] = target.open(pte) if target.evidence().is_of_the_file else stand_ins.take(pte)
 
 
 def close_programs(handles: Sequence[int]) -> None:
@@ -47,8 +52,14 @@ def measure(handle: int, inputs: bytes) -> Latency:
     return Latency(median_ms=round(1e3 * statistics.median_low(seconds), 3), threads=thread_count())
 
 
-def describe(pte: bytes, names: Sequence[str]) -> tuple[dict[str, bytes], tuple[TensorSpec, ...]]:
-    """Return the bytes of those constant methods in `names` that the file has, and the largest inputs of `forward`."""
+def missing_kernels(kernels: Collection[str]) -> list[str]:
+    return sorted(
+        name.partition(".")[0] for name in set(kernels) - set(stock_runtime().operator_registry.operator_names)
+    )
+
+
+def describe(pte: bytes, names: Sequence[str]) -> tuple[dict[str, bytes], tuple[TensorSpec, ...], IntegerIo]:
+    """Return the bytes of the file's constant methods in `names`, the largest inputs of `forward`, and its scales."""
     program = stock_runtime().load_program(pte)
     if "forward" not in program.method_names:
         raise PtekitError(f"it has no method named forward, only {', '.join(sorted(program.method_names))}.")
@@ -57,4 +68,9 @@ def describe(pte: bytes, names: Sequence[str]) -> tuple[dict[str, bytes], tuple[
     forward = program.metadata("forward")
     tensors = [forward.input_tensor_meta(index) for index in range(forward.num_inputs())]
     inputs = (TensorSpec(name=f"input{i}", dtype=x.dtype_name(), shape=x.sizes()) for i, x in enumerate(tensors))
-    return constants, tuple(inputs)
+    numbers: dict[str, Any] = {
+        name: program.load_method(name).execute([])[0]
+        for name in program.method_names
+        if re.fullmatch(METHOD_PATTERN, name)
+    }
+    return constants, tuple(inputs), IntegerIo.from_constants(numbers, forward.num_inputs(), forward.num_outputs())

@@ -33,16 +33,27 @@ class LoadedProgram:
     def __init__(self, pte: bytes, origin: str) -> None:
         self.pte = pte
         self.target = target_for_backends(backend_ids(pte, origin))
+        if not self.target.evidence().is_of_the_file:
+            raise PtekitError(f"{origin} runs only on a {self.target} chip, and nothing on this host emulates one.")
         require_tools(self.target)
-        self._constants, largest_inputs = shared_worker().call(
+        self._constants, largest_inputs, self.integer_io = shared_worker().call(
             f"reading {origin}", host.describe, pte, metadata.METHODS
         )
         self.metadata = metadata.read(self._constants, origin)
-        self.inputs: Sequence[TensorSpec] = self.metadata.signature.inputs if self.metadata else largest_inputs
+        as_floats = _retyped(largest_inputs, dict.fromkeys(self.integer_io.inputs, "float32"))
+        self.inputs: Sequence[TensorSpec] = self.metadata.signature.inputs if self.metadata else as_floats
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the result nested as the module's was. A bare or foreign file returns a tensor or a flat tuple."""
-        outputs = self.run(self.bind(args, kwargs))
+        """Return the result nested as the module's was. A bare or foreign file returns a tensor or a flat tuple.
+
+        A file with quantized inputs takes floats and returns floats, or takes its own integers and returns integers.
+        """
+        encodings = self.integer_io.inputs
+        if encodings and not any(torch.as_tensor(x).is_floating_point() for x in _arrays_in((args, kwargs))):
+            specs = _retyped(self.inputs, {index: encoding.dtype for index, encoding in encodings.items()})
+            outputs = self._session.run(self.bind(args, kwargs, specs))
+        else:
+            outputs = self.run(self.bind(args, kwargs))
         if self.metadata:
             return self.metadata.signature.outputs.build(iter(outputs))
         return outputs[0] if len(outputs) == 1 else outputs
@@ -50,25 +61,25 @@ class LoadedProgram:
     def __repr__(self) -> str:
         return f"<ptekit program ({'; '.join(map(str, self.inputs))})>"
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensors:
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any], specs: Sequence[TensorSpec] = ()) -> Tensors:
         if self.metadata:
-            return self.metadata.signature.bind(args, kwargs)
+            return self.metadata.signature.model_copy(update={"inputs": specs or self.inputs}).bind(args, kwargs)
         if kwargs:
             raise PtekitError("this file does not hold its inputs' names. Pass the tensors by position, in order.")
-        return self.conform([leaf for _, leaf in named_leaves(args) if isinstance(leaf, torch.Tensor | np.ndarray)])
+        return self.conform(_arrays_in(args), specs)
 
-    def conform(self, values: Sequence[Any]) -> Tensors:
+    def conform(self, values: Sequence[Any], specs: Sequence[TensorSpec] = ()) -> Tensors:
         """Check and convert a flat list of tensors or arrays."""
         if len(values) != len(self.inputs):
             raise PtekitError(f"got {len(values)} tensors, but the program takes {'; '.join(map(str, self.inputs))}.")
-        tensors = tuple(spec.convert(value) for spec, value in zip(self.inputs, values, strict=True))
+        tensors = tuple(spec.convert(value) for spec, value in zip(specs or self.inputs, values, strict=True))
         if self.metadata:
             self.metadata.signature.require_fit(tensors)
         return tensors
 
     def run(self, inputs: Tensors) -> Tensors:
-        """Run on flat inputs, as a device would."""
-        return self._session.run(inputs)
+        """Run on flat inputs, in the model's own dtypes."""
+        return self.integer_io.decode(self._session.run(self.integer_io.encode(inputs)))
 
     def example(self) -> Tensors:
         """Give the example inputs in the file, or else made-up ones of the right shapes."""
@@ -84,3 +95,11 @@ class LoadedProgram:
     @cached_property
     def _session(self) -> Session:
         return Session(self.pte, self.target, may_have_state=not self.metadata or self.metadata.has_state)
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(value) if isinstance(leaf, torch.Tensor | np.ndarray)]
+
+
+def _retyped(specs: Sequence[TensorSpec], dtypes: dict[int, str]) -> tuple[TensorSpec, ...]:
+    return tuple(spec.model_copy(update={"dtype": dtypes.get(index, spec.dtype)}) for index, spec in enumerate(specs))

@@ -8,12 +8,14 @@ from importlib.metadata import entry_points
 from ptekit.errors import PtekitError, UsageError, did_you_mean, explained
 from ptekit.precision import Precision
 from ptekit.targets.base import Target
+from ptekit.targets.neuropilot import Neuropilot
+from ptekit.targets.neutron import Neutron
 from ptekit.targets.portable import Portable
 from ptekit.targets.qnn import Qnn
 from ptekit.targets.xnnpack import Xnnpack
 
 DEFAULT_TARGET = Xnnpack.name
-_BUILT_IN: tuple[type[Target], ...] = (Xnnpack, Portable, Qnn)
+_BUILT_IN: tuple[type[Target], ...] = (Xnnpack, Portable, Qnn, Neutron, Neuropilot)
 
 
 def target_kinds() -> dict[str, type[Target]]:
@@ -47,11 +49,19 @@ def require_tools(target: Target) -> None:
         raise PtekitError(f"{target} cannot be used here: {missing}")
 
 
+def require_sdk(target: Target) -> None:
+    if missing := target.missing_sdk():
+        raise PtekitError(
+            f"no .pte can be made for {target} here: {missing}\n  --dry-run does all the rest without it."
+        )
+
+
 def choose_precision(target: Target, wanted: str | Precision | None) -> Precision:
     offered = target.precisions()
     precision = offered[0] if wanted is None else Precision.parse(wanted)
+    precision = target.relaxed.get(precision, precision)
     if precision not in offered:
         others = [name for name, kind in target_kinds().items() if precision in kind().precisions()]
         elsewhere = f" Targets that have {precision}: {', '.join(others)}." if others else ""
-        raise PtekitError(f"{target} does not offer {precision}. Use {' or '.join(offered)}.{elsewhere}")
+        raise PtekitError(f"{target} does not offer {precision}. Use one of {', '.join(offered)}.{elsewhere}")
     return precision

@@ -3,58 +3,39 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
 
-from ptekit.errors import UsageError, did_you_mean
+from ptekit.errors import PtekitError, UsageError, did_you_mean
+from ptekit.evidence import Evidence
 from ptekit.precision import Precision
-from ptekit.report import Evidence
+from ptekit.targets.flow import Flow, Forward, Lowering, LowerOptions
 
 if TYPE_CHECKING:
-    from executorch.exir import EdgeProgramManager
-    from executorch.exir.backend.compile_spec_schema import CompileSpec
-    from torch import Tensor
     from torch.export import ExportedProgram
     from torchao.quantization.pt2e.quantizer import Quantizer
 
-Forward = Callable[[Sequence["Tensor"]], Sequence["Tensor"]]
-
 COMMON_REWRITES = ("drop_no_ops", "fold_constants", "fold_batch_norm", "matmul_to_linear")
-
-
-@dataclass(frozen=True)
-class LowerOptions:
-    precision: Precision
-    constant_methods: Mapping[str, Any] = field(default_factory=dict)
-    """Extra methods that the program must hold."""
-    compile_specs: Sequence[CompileSpec] = ()
-    """The user's own, which replace the target's where their keys are the same."""
-
-    def merged_specs(self, defaults: Sequence[CompileSpec]) -> list[CompileSpec]:
-        return list({spec.key: spec for spec in (*defaults, *self.compile_specs)}.values())
-
-
-@dataclass(frozen=True)
-class Lowering:
-    edge: EdgeProgramManager
-    refusals: Mapping[str, str] = field(default_factory=dict)
-    """Why the partitioner left each operator, such as `aten::embedding`, on the CPU."""
 
 
 @dataclass(frozen=True)
 class Target(ABC):
     """One back end, set up for one chip.
 
-    A target is pickled to the worker, where `start`, `lower` and `open` run; the rest runs in the caller's process.
-    Its module imports nothing heavy at the top, so that listing targets is quick.
+    A target is pickled to the worker, where `start`, `flow`, `lower` and `open` run; the rest runs in the caller's
+    process. Its module imports nothing heavy at the top, so that listing targets is quick.
     """
 
     chip: str | None = None
+    sdk_python: str | None = None
+    """Another interpreter to lower in, because the vendor's SDK is installed there."""
 
     name: ClassVar[str]
     summary: ClassVar[str]
+    tested: ClassVar[str] = ""
+    """What has and has not been run against the vendor's own tools and chips."""
     backend_id: ClassVar[str | None] = None
     """The id of its delegates in a .pte, by which any file finds the target that can run it."""
     compiler_modules: ClassVar[tuple[str, ...]] = ()
@@ -62,6 +43,13 @@ class Target(ABC):
     is_accelerator: ClassVar[bool] = False
     """If so, a file in which nothing is delegated is refused: it would be the target's in name only."""
     has_dynamic_shapes: ClassVar[bool] = True
+    takes_sdk_python: ClassVar[bool] = False
+    partitions_without_sdk: ClassVar[bool] = False
+    """Whether a dry run can still lower, up to the vendor's compiler."""
+    inlines_delegates: ClassVar[bool] = False
+    """Whether delegates' data always stays inside the flatbuffer, as on a microcontroller."""
+    relaxed: ClassVar[Mapping[Precision, Precision]] = {}
+    """Precisions that the vendor's compiler takes, but computes in another."""
     folds_quantize: ClassVar[bool] = True
     """Whether weights reach `lower` as integers, rather than as floats behind a quantize operator."""
     rounding_margin_db: ClassVar[float] = 6.0
@@ -94,11 +82,15 @@ class Target(ABC):
         """List what the chip can do, the most exact first. With no chip, list what any can."""
 
     def missing_tools(self) -> str | None:
-        """Say what must be installed before this host can lower, and how. Must be quick."""
+        """Say what must be installed even for a dry run, and how. Must be quick."""
+        return None
+
+    def missing_sdk(self) -> str | None:
+        """Say how to get the vendor's compiler, if it is missing and a dry run can do without it. Must be quick."""
         return None
 
     def evidence(self) -> Evidence:
-        """Say how a file can be tried on this host. With SIMULATED, `open` is not called and the graph is checked."""
+        """Say how a file can be tried on this host. Below EMULATED, `open` is not called."""
         return Evidence.RAN
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
@@ -108,8 +100,8 @@ class Target(ABC):
         """Surround all use of the target's quantizer, ours or the user's, with whatever it needs."""
         return nullcontext()
 
-    def quantizer(self, precision: Precision, keep_float: frozenset[str]) -> Quantizer:
-        """Make a PT2E quantizer that leaves the nodes named in `keep_float` alone."""
+    def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
+        """Make a PT2E quantizer, for calibration or for quantization-aware training."""
         raise NotImplementedError
 
     def start(self) -> None:
@@ -118,9 +110,18 @@ class Target(ABC):
 
         stock_runtime()
 
-    @abstractmethod
+    def flow(self, program: ExportedProgram, options: LowerOptions) -> AbstractContextManager[Flow]:
+        """Give the vendor's passes and partitioner, within whatever they need. By default nothing is delegated."""
+        if options.compile_specs:
+            raise PtekitError(f"{self} has no delegate to take compile specs. Leave them out.")
+        return nullcontext(Flow(program))
+
     def lower(self, program: ExportedProgram, options: LowerOptions) -> Lowering:
         """Partition and compile."""
+        from ptekit.lowering.edge import to_edge_and_lower
+
+        with self.flow(program, options) as flow:
+            return to_edge_and_lower(flow, options)
 
     def open(self, pte: bytes) -> Forward:
         """Load the program's `forward` in its initial state."""

@@ -3,14 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from ptekit.errors import PtekitError
 from ptekit.precision import Precision
-from ptekit.targets.base import COMMON_REWRITES, Lowering, LowerOptions, Target
-
-if TYPE_CHECKING:
-    from torch.export import ExportedProgram
+from ptekit.targets.base import COMMON_REWRITES, Target
 
 
 class Portable(Target):
@@ -23,10 +18,3 @@ class Portable(Target):
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return (*COMMON_REWRITES, "merge_duplicates", *(["to_half"] if precision is Precision.FP16 else []))
-
-    def lower(self, program: ExportedProgram, options: LowerOptions) -> Lowering:
-        from executorch.exir import to_edge_transform_and_lower
-
-        if options.compile_specs:
-            raise PtekitError("portable has no delegate to take compile_specs. Leave them out.")
-        return Lowering(to_edge_transform_and_lower(program, constant_methods=dict(options.constant_methods)))

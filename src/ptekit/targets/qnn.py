@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import math
 import os
 import platform
 from collections.abc import Sequence
@@ -10,9 +11,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ptekit.evidence import Evidence
 from ptekit.precision import Precision
-from ptekit.report import Evidence
-from ptekit.targets.base import Lowering, LowerOptions, Target
+from ptekit.targets.base import COMMON_REWRITES, Target
+from ptekit.targets.flow import Flow, LowerOptions
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -22,13 +24,27 @@ if TYPE_CHECKING:
 _CHIPS_WITHOUT_FP16 = frozenset(
     {"QCM6490", "SAR2230P", "SM7675", "SM8350", "SM8635", "SSG2115P", "SSG2125P", "SW6100", "SXR1230P"}
 )
+_IN_FP16 = (Precision.FP16, Precision.FP16W8)
+# Qualcomm's name for each precision, and the first generation of the NPU that has it.
+_TYPES = {
+    Precision.FP16: ("fp16", 68),
+    Precision.A16W16: ("16a16w", 73),
+    Precision.FP16W8: ("fp16a8w", 68),
+    Precision.A16W8: ("16a8w", 68),
+    Precision.INT8: ("8a8w", 68),
+    Precision.A16W4_BLOCK: ("16a4w_block", 69),
+    Precision.A16W4: ("16a4w", 68),
+    Precision.A8W4: ("8a4w", 68),
+    Precision.A16W2: ("16a2w", 73),
+}
 
 
 class Qnn(Target):
     name = "qnn"
     summary = "Qualcomm Hexagon NPUs"
+    tested = "with QNN 2.51's compiler and emulator; never on a chip"
     backend_id = "QnnBackend"
-    compiler_modules = ("executorch.backends.qualcomm.utils.utils",)
+    compiler_modules = ("ptekit.upstream.qnn_flow",)
     is_accelerator = True
     has_dynamic_shapes = False
     rounding_margin_db = 10.0
@@ -41,7 +57,11 @@ class Qnn(Target):
         return sorted(chip.name for chip in QcomChipset if chip is not QcomChipset.UNKNOWN_SM)
 
     def precisions(self) -> Sequence[Precision]:
-        return (Precision.INT8,) if self.chip in _CHIPS_WITHOUT_FP16 else (Precision.FP16, Precision.INT8)
+        from ptekit.upstream.qnn import generation
+
+        own = generation(self.chip) if self.chip else math.inf
+        lacking = _IN_FP16 if self.chip in _CHIPS_WITHOUT_FP16 else ()
+        return [precision for precision, (_, first) in _TYPES.items() if own >= first and precision not in lacking]
 
     def missing_tools(self) -> str | None:
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
@@ -56,23 +76,20 @@ class Qnn(Target):
     def evidence(self) -> Evidence:
         return Evidence.EMULATED
 
+    def rewrites(self, precision: Precision) -> Sequence[str]:
+        # The quantizer's own stand-in for an infinite mask is so large that the scores are rounded to whole numbers.
+        attention = ("bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
+        return (*COMMON_REWRITES, *(attention if precision.needs_calibration else ()))
+
     def quantizing(self) -> AbstractContextManager[None]:
         from ptekit.upstream.qnn import contained_side_effects
 
         return contained_side_effects()
 
-    def quantizer(self, precision: Precision, keep_float: frozenset[str]) -> Quantizer:
-        from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
-        from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
-        from torchao.quantization.pt2e import HistogramObserver
+    def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
+        from ptekit.upstream.qnn_quantizer import SoundQuantizer
 
-        quantizer = QnnQuantizer(soc_model=QcomChipset[self.chip])
-        # The default observer is a moving average, so its range depends on the order of the data.
-        quantizer.set_default_quant_config(
-            QuantDtype.use_8a8w, is_conv_per_channel=True, is_linear_per_channel=True, act_observer=HistogramObserver
-        )
-        quantizer.add_discard_nodes(sorted(keep_float))
-        return quantizer
+        return SoundQuantizer(str(self.chip), _TYPES[precision][0], training=training)
 
     def start(self) -> None:
         from ptekit.upstream.qnn import load_libraries
@@ -82,18 +99,15 @@ class Qnn(Target):
         assert folder is not None
         load_libraries(folder)
 
-    def lower(self, program: ExportedProgram, options: LowerOptions) -> Lowering:
+    def flow(self, program: ExportedProgram, options: LowerOptions) -> AbstractContextManager[Flow]:
         from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
         from executorch.backends.qualcomm.utils import utils as qnn
 
-        from ptekit.upstream.refusals import qnn_refusals
+        from ptekit.upstream.qnn_flow import qnn_flow
 
-        htp = qnn.generate_htp_compiler_spec(use_fp16=not options.precision.is_quantized)
+        htp = qnn.generate_htp_compiler_spec(use_fp16=options.precision in _IN_FP16)
         specs = options.merged_specs(qnn.generate_qnn_executorch_compiler_spec(QcomChipset[self.chip], htp))
-        with qnn_refusals() as refusals:
-            methods = dict(options.constant_methods)
-            edge = qnn.to_edge_transform_and_lower_to_qnn(program, None, specs, constant_methods=methods)
-        return Lowering(edge, refusals)
+        return qnn_flow(program, specs, options.integer_io)
 
 
 def _library_folder() -> Path | None:

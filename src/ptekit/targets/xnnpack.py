@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from ptekit.nodes import operator_name
 from ptekit.precision import Precision
-from ptekit.targets.base import COMMON_REWRITES, Lowering, LowerOptions, Target
+from ptekit.targets.base import COMMON_REWRITES, Target
+from ptekit.targets.flow import Flow, Lowering, LowerOptions
 
 if TYPE_CHECKING:
     from torch import fx
@@ -31,39 +34,39 @@ class Xnnpack(Target):
         attention = ("plain_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
         return (*COMMON_REWRITES, *attention, *(["to_half"] if precision is Precision.FP16 else []))
 
-    def quantizer(self, precision: Precision, keep_float: frozenset[str]) -> Quantizer:
+    def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
         from torchao.quantization.pt2e import PerChannelMinMaxObserver
 
         config = xnnpack.get_symmetric_quantization_config(
-            is_per_channel=True, is_dynamic=precision is Precision.INT8_DYNAMIC
+            is_per_channel=True, is_qat=training, is_dynamic=precision is Precision.INT8_DYNAMIC
         )
         # The stock floor of 2**-12 on a scale leaves a channel of small weights only a few of its 255 levels.
-        observer = PerChannelMinMaxObserver.with_args(eps=2**-20)
-        config = replace(config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer))
-        quantizer = xnnpack.XNNPACKQuantizer().set_global(config)
-        return quantizer.set_filter_function(lambda node: node.name not in keep_float and not _stays_float(node))
+        observer = config.weight.observer_or_fake_quant_ctr if training else PerChannelMinMaxObserver
+        config = replace(
+            config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer.with_args(eps=2**-20))
+        )
+        return xnnpack.XNNPACKQuantizer().set_global(config).set_filter_function(lambda node: not _stays_float(node))
 
-    def lower(self, program: ExportedProgram, options: LowerOptions) -> Lowering:
-        from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    @contextmanager
+    def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
         from executorch.backends.xnnpack.utils.configs import get_transform_passes, get_xnnpack_edge_compile_config
-        from executorch.exir import to_edge_transform_and_lower
 
         from ptekit.upstream import xnnpack as adjustments
         from ptekit.upstream.refusals import xnnpack_refusals
 
-        partitioner = XnnpackPartitioner(adjustments.partitioner_configs())
-        partitioner.delegation_spec.compile_specs.extend(options.compile_specs)
+        partitioner = adjustments.SelectivePartitioner(adjustments.partitioner_configs())
+        partitioner.delegation_spec.compile_specs.extend(options.merged_specs([]))
         storage = adjustments.half_convolution_weights() if options.precision is Precision.FP16 else nullcontext()
-        with xnnpack_refusals() as refusals, adjustments.without_idle_passes(), storage:
-            edge = to_edge_transform_and_lower(
+        with xnnpack_refusals() as refusal, adjustments.without_idle_passes(), storage:
+            yield Flow(
                 program,
-                transform_passes=get_transform_passes([adjustments.infer_dynamic_size]),
-                partitioner=[partitioner],
-                constant_methods=dict(options.constant_methods),
-                compile_config=get_xnnpack_edge_compile_config(),
+                partitioner,
+                partitioner.withhold,
+                get_transform_passes([adjustments.infer_dynamic_size]),
+                get_xnnpack_edge_compile_config(),
+                partial(Lowering, refusal=refusal),
             )
-        return Lowering(edge, refusals)
 
 
 def _stays_float(node: fx.Node) -> bool:
@@ -72,8 +75,6 @@ def _stays_float(node: fx.Node) -> bool:
     That holds inside attention, whose mask is infinite, and for the sums before a norm, which have large outliers.
     """
     import torch
-
-    from ptekit.capture.names import operator_name
 
     value = node.meta.get("val")
     if isinstance(value, torch.Tensor) and not value.is_floating_point():

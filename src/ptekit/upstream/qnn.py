@@ -6,10 +6,16 @@ import ctypes
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
-import torch
+
+def generation(chip: str) -> int:
+    """Give the version of the chip's NPU, such as 75."""
+    from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset, _soc_info_table
+
+    return int(_soc_info_table[QcomChipset[chip]].htp_info.htp_arch)
 
 
 def _forbid_download() -> None:
@@ -19,6 +25,7 @@ def _forbid_download() -> None:
 
 def load_libraries(folder: Path) -> None:
     """ExecuTorch opens QNN's libraries by bare name, so they must be loaded first, but after torch's libstdc++."""
+    import_module("torch")
     _forbid_download()
     for library in ("libQnnHtp.so", "libQnnSystem.so"):
         ctypes.CDLL(str(folder / library), mode=ctypes.RTLD_GLOBAL)
@@ -27,6 +34,7 @@ def load_libraries(folder: Path) -> None:
 @contextmanager
 def contained_side_effects() -> Iterator[None]:
     """QnnQuantizer marks the SDK as set up for good, and on AMD hosts turns oneDNN off for good."""
+    import torch
     from executorch.backends.qualcomm.utils import qnn_sdk_setup
 
     uses_onednn = torch.backends.mkldnn.enabled

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
 from executorch.exir.backend.utils import WhyNoPartition
+from torch import fx
 
-from ptekit.capture.names import operator_name
+from ptekit.nodes import operator_name
 
 Reader = Callable[[logging.LogRecord], tuple[str, str] | None]
+Refusal = Callable[[fx.Node], str | None]
 
 
-def xnnpack_refusals() -> AbstractContextManager[dict[str, str]]:
+def xnnpack_refusals() -> AbstractContextManager[Refusal]:
     def read(record: logging.LogRecord) -> tuple[str, str] | None:
         why = record.msg
         if not isinstance(why, WhyNoPartition):
@@ -24,9 +26,9 @@ def xnnpack_refusals() -> AbstractContextManager[dict[str, str]]:
     return _listening("executorch.backends.xnnpack.partition.config", read)
 
 
-def qnn_refusals() -> AbstractContextManager[dict[str, str]]:
+def qnn_refusals() -> AbstractContextManager[Refusal]:
     def read(record: logging.LogRecord) -> tuple[str, str] | None:
-        verdict = re.match(r"\[\w+\] (\w+)\.(\w+)\S* \| (?!True|Forced Passed)(.+)", record.getMessage())
+        verdict = re.match(r"\[\w+\] (\w+)\.(\w+)\S* \| (?!True|Forced)(.+)", record.getMessage())
         return verdict and (f"{verdict[1]}::{verdict[2]}", _PLAIN_WORDS.get(verdict[3], verdict[3]))
 
     return _listening("executorch.backends.qualcomm.partition.qnn_partitioner", read)
@@ -39,7 +41,7 @@ _PLAIN_WORDS = {
 
 
 @contextmanager
-def _listening(name: str, read: Reader) -> Iterator[dict[str, str]]:
+def _listening(name: str, read: Reader) -> Iterator[Refusal]:
     refusals: dict[str, str] = {}
 
     class Listener(logging.Handler):
@@ -52,7 +54,7 @@ def _listening(name: str, read: Reader) -> Iterator[dict[str, str]]:
     logger.addHandler(listener)
     logger.setLevel(logging.DEBUG)
     try:
-        yield refusals
+        yield lambda node: refusals.get(operator_name(node))
     finally:
         logger.removeHandler(listener)
         logger.setLevel(level)

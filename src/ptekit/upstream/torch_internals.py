@@ -28,6 +28,10 @@ def may_mutate(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
+def schema_text(operator: Any) -> str:
+    return str(operator._schema)
+
+
 def named_arguments(node: fx.Node) -> dict[str, Any]:
     """Give every argument of an operator under its name in the schema, defaults included."""
     assert isinstance(node.target, torch._ops.OpOverload)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
@@ -11,13 +12,14 @@ from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.config.generic_node_configs import MeanDimConfig, why
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.backend.utils import is_shape_dynamic
 from executorch.exir.dialects._ops import ops as edge_ops
 from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
-from ptekit.capture.names import operator_name
+from ptekit.nodes import operator_name
 
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::_native_batch_norm_legit_no_training"}
 # Each of these passes changes a partition only if it holds one of these operators.
@@ -75,6 +77,18 @@ class _SafeMeanConfig(MeanDimConfig):  # type: ignore[misc]
 
 def partitioner_configs() -> list[Any]:
     return [_SafeMeanConfig if config is MeanDimConfig else config for config in ALL_PARTITIONER_CONFIGS]
+
+
+class SelectivePartitioner(XnnpackPartitioner):  # type: ignore[misc]
+    """The stock partitioner can leave out whole operators, but not single nodes."""
+
+    _withheld: frozenset[fx.Node] = frozenset()
+
+    def withhold(self, nodes: Sequence[fx.Node]) -> None:
+        self._withheld = frozenset(nodes)
+
+    def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[fx.Node]]:
+        return [group for group in super().get_matched_nodes_from_configs(ep) if self._withheld.isdisjoint(group)]
 
 
 def infer_dynamic_size(module: fx.GraphModule) -> PassResult:

@@ -12,7 +12,8 @@ from ptekit.capture import Captured
 from ptekit.data.batching import Sample
 from ptekit.data.labels import Classes
 from ptekit.errors import explained
-from ptekit.report import Accuracy, Evidence
+from ptekit.evidence import Evidence
+from ptekit.report import Accuracy
 from ptekit.tensors import Tensors
 
 _Z = 1.645  # One-sided 95%.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from ptekit.data import Dataset
 from ptekit.precision import Precision
@@ -67,8 +68,10 @@ class Judge:
                 yield "Made-up data shows nothing about a quantized file that was exported earlier. Pass real data."
         else:
             yield from self._budget_failures()
-            yield from self._sqnr_failures()
-            yield from self._channel_failures()
+            # A model that came quantized lost its accuracy earlier, and only the back end's rounding is left to judge.
+            if not self._subject.captured.precision or self._criteria.min_sqnr is not None:
+                yield from self._sqnr_failures()
+                yield from self._channel_failures()
         trials = list(map(_against_the_nearer, self._seen.trials, self._seen.simulated))
         if found := faults(trials, self._names, simulation_gate(self._subject.target)):
             yield (
@@ -126,8 +129,10 @@ class Judge:
         return len(self._names) if self._subject.captured.model.metric else 1
 
     def _advice(self, option: str) -> str:
-        own = self._subject.precision
-        wider = [f"-p {p}" for p in self._subject.target.precisions() if p is not own and not p.needs_calibration]
+        own, offered = self._subject.precision, self._subject.target.precisions()
+        more_exact = list(takewhile(lambda other: other is not own, offered))
+        # The nearest that is more exact, and those that need no ranges.
+        wider = [f"-p {p}" for p in offered if p is not own and (not p.needs_calibration or p in more_exact[-1:])]
         return (
             f"Use {' or '.join(reversed(wider))}, or accept that with {option}."
             if wider
@@ -138,7 +143,11 @@ class Judge:
         meter = Meter(len(self._names))
         for trial, simulated in zip(self._seen.trials, self._seen.simulated, strict=False):
             meter.add(simulated, trial.actual)
-        return meter.sqnr_db() if self._seen.simulated else [None] * len(self._names)
+        return (
+            meter.sqnr_db()
+            if self._seen.simulated and not self._subject.captured.precision
+            else [None] * len(self._names)
+        )
 
 
 def _against_the_nearer(trial: Trial, simulated: Tensors) -> Trial:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 
 from ptekit.capture import Captured
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
+from ptekit.capture.quantized import without_rounding
 from ptekit.data import Dataset
 from ptekit.errors import CheckError, explained
+from ptekit.evidence import Evidence
+from ptekit.integer_io import IntegerIo
 from ptekit.isolation import Runner, running
 from ptekit.precision import Precision
 from ptekit.progress import Progress
-from ptekit.report import CheckReport, Evidence, Latency
+from ptekit.report import CheckReport, Latency
 from ptekit.runtime.session import Session
 from ptekit.targets.base import Target
 from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import Scoreboard
 from ptekit.verify.compare import Meter, Trial, mismatch
 from ptekit.verify.probes import probes
+from ptekit.verify.rounding import InFloat16
 from ptekit.worker import WorkerError
 
 _FRESH_INPUTS = 3
@@ -38,6 +42,7 @@ class Subject:
     captured: Captured
     lowered_graph: Graph | None
     """What went into the compiler, if known. For a quantized program this is the simulation."""
+    integer_io: IntegerIo = field(default_factory=IntegerIo)
 
 
 class Observations:
@@ -63,19 +68,26 @@ class Observations:
             if dataset is not None:
                 self._sample(dataset, samples, progress)
             if session and self._evidence is Evidence.RAN:
-                self.latency = session.measure(subject.captured.graph.example)
+                self.latency = session.measure(subject.integer_io.encode(subject.captured.graph.example))
 
     def _set_up(self, stack: ExitStack) -> Session | None:
         subject, graph = self._subject, self._subject.lowered_graph
         self._eager = stack.enter_context(running(FlatModule(subject.captured.model), copy_weights=True))
         self._simulate: Runner | None = None
-        if graph and subject.precision.is_quantized:
+        self._run: Runner
+        if subject.captured.precision:
+            # Here eager is the simulation, and the yardstick needs a float model in its place.
+            self._simulate = stack.enter_context(running(without_rounding(graph or subject.captured.graph).module))
+        elif graph and subject.precision.is_quantized:
             self._simulate = stack.enter_context(running(graph.fork().module))
         if graph and self._evidence is Evidence.SIMULATED:
-            self._run = stack.enter_context(running(graph.fork().module))
+            module = graph.fork().module
+            self._run = stack.enter_context(
+                running(InFloat16(module) if subject.precision is Precision.FP16 else module)
+            )
             return None
         session = stack.enter_context(closing(Session(subject.pte, subject.target)))
-        self._run = session.run
+        self._run = lambda inputs: subject.integer_io.decode(session.run(subject.integer_io.encode(inputs)))
         return session
 
     def _probe(self, samples: int, has_data: bool, progress: Progress) -> None:
@@ -88,7 +100,8 @@ class Observations:
     def _sample(self, dataset: Dataset, samples: int, progress: Progress) -> None:
         # Where an emulator can run only a few samples, simulation covers all of them.
         is_too_slow = self._evidence is not Evidence.RAN and len(dataset.sources) > samples
-        simulate = self._simulate if is_too_slow and self.scores.has_metric and not dataset.is_random else None
+        can_tell = self.scores.has_metric and not dataset.is_random and not self._subject.captured.precision
+        simulate = self._simulate if is_too_slow and can_tell else None
         for index, sample in enumerate(progress.count(islice(dataset, None if simulate else samples), "sample")):
             with explained("the model does not run on a sample of the data"):
                 expected = self._eager(sample.inputs)

@@ -1,4 +1,4 @@
-"""The one process in which compilers and runtimes run, so that a crash or a hang in them becomes an error."""
+"""The process in which compilers and runtimes run, so that a crash or a hang in them becomes an error."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
+import ptekit
 from ptekit.errors import PtekitError
 
 T = TypeVar("T")
@@ -25,26 +26,41 @@ T = TypeVar("T")
 TIME_LIMIT_VARIABLE = "PTEKIT_TIME_LIMIT"
 _DEFAULT_SECONDS = 1800
 _COMPLAINT = re.compile(r"^\[\w+\.(cpp|h):\d+\]|\[ERROR\]|what\(\)|Fatal Python error")
-_START = "import sys; sys.path[:] = sys.argv[2:]; from ptekit.worker.server import serve; serve(int(sys.argv[1]))"
+_SERVE = "from ptekit.worker.server import serve; serve(int(sys.argv[1]))"
+_START = f"import sys; sys.path[:] = sys.argv[2:]; {_SERVE}"
+# Another interpreter gets this package, and nothing else that is installed beside it.
+_START_ELSEWHERE = (
+    "import importlib.util, sys; sys.path[:] = filter(None, sys.path); "
+    "spec = importlib.util.spec_from_file_location('ptekit', sys.argv[2]); "
+    "sys.modules['ptekit'] = package = importlib.util.module_from_spec(spec); "
+    f"spec.loader.exec_module(package); {_SERVE}"
+)
 
 
 class WorkerError(PtekitError):
     """A call failed in the worker, crashed it or ran out of time."""
 
+    def __init__(self, message: str, *, is_fault: bool = False) -> None:
+        super().__init__(message)
+        self.is_fault = is_fault
+        """Whether another library crashed or raised, as opposed to a refusal of ours or a lack of time."""
+
 
 class Worker:
     """A fresh interpreter, not a fork or a `multiprocessing` child: it never imports the caller's `__main__`."""
 
-    def __init__(self) -> None:
+    def __init__(self, python: str | None = None) -> None:
         self.verbose = False
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._log_read = 0
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
+        channel = str(theirs.fileno())
+        own = [sys.executable, "-P", "-u", "-c", _START, channel, *map(os.path.abspath, sys.path)]
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
+                [python, "-E", "-B", "-u", "-c", _START_ELSEWHERE, channel, ptekit.__file__] if python else own,
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -74,12 +90,13 @@ class Worker:
                 advice = f"To allow more, set {TIME_LIMIT_VARIABLE} to a number of seconds."
                 raise WorkerError(f"{what} did not finish in {seconds:g} s. {advice}") from None
             except (OSError, EOFError, pickle.UnpicklingError):
-                raise WorkerError(f"{what} crashed ({self._cause_of_death()}).{self._last_words()}") from None
+                message = f"{what} crashed ({self._cause_of_death()}).{self._last_words()}"
+                raise WorkerError(message, is_fault=self._process.returncode != -signal.SIGKILL) from None
             except BaseException:
                 self.stop()  # Its reply would be taken for the next call's.
                 raise
             if failure is not None:
-                raise WorkerError(f"{what} failed: {failure}{self._last_words()}")
+                raise WorkerError(f"{what} failed: {failure}{self._last_words()}", is_fault=bool(value))
             self._read_log()
         return cast(T, value)
 
@@ -132,18 +149,19 @@ def _time_limit() -> float:
     raise PtekitError(f"{TIME_LIMIT_VARIABLE} is {text!r}. Set it to a number of seconds above 0.")
 
 
-_shared: Worker | None = None
+_shared: dict[str | None, Worker] = {}
 
 
-def shared_worker() -> Worker:
-    """Return this process's worker, starting one if there is none, it has died, or we are a fork of its owner."""
-    global _shared
-    if _shared is None or not _shared.is_usable:
-        _shared = Worker()
-    return _shared
+def shared_worker(python: str | None = None) -> Worker:
+    """Return the worker in our interpreter or in `python`. Start one if it has died, or we are a fork of its owner."""
+    worker = _shared.get(python)
+    if worker is None or not worker.is_usable:
+        _shared[python] = Worker(python)
+        _shared[python].verbose = worker is not None and worker.verbose
+    return _shared[python]
 
 
 @atexit.register
-def _stop_shared() -> None:
-    if _shared is not None:
-        _shared.stop()
+def stop_workers() -> None:
+    for worker in _shared.values():
+        worker.stop()

@@ -13,7 +13,7 @@ import time
 import traceback
 from typing import Any
 
-from ptekit.errors import describe
+from ptekit.errors import PtekitError, describe
 
 
 def serve(descriptor: int) -> None:
@@ -33,7 +33,7 @@ def _answer(channel: socket.socket, call: bytes, wants_reply: bool) -> None:
         reply = function(*args), None
     except Exception as error:
         traceback.print_exc()
-        reply = None, describe(error)
+        reply = not isinstance(error, PtekitError), describe(error)  # For a value, whether another library is at fault.
     if wants_reply:
         channel.sendall(pickle.dumps(reply))
 

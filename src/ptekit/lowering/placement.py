@@ -1,0 +1,70 @@
+"""Where each operation of a lowered program runs, and why."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+from torch import fx
+
+from ptekit.nodes import is_conversion, is_operation, module_path, operator_name, origin
+from ptekit.targets.flow import Lowering
+
+# Which argument's last axis a matrix product sums over.
+_PRODUCTS = {"aten::linear": 0, "aten::mm": 0, "aten::bmm": 0, "aten::matmul": 0, "aten::addmm": 1}
+
+
+def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
+    """Give the fields of a report's `Delegation`, as plain data that crosses from any interpreter."""
+    module = lowering.edge.exported_program().graph_module
+    partitions = get_lowered_backend_modules(module)
+    # Inside a delegate, quantize and dequantize only mark types.
+    inside = [
+        node for part in partitions for node in _operations(part.original_module.graph) if not is_conversion(node)
+    ]
+    outside = _operations(module.graph)
+
+    def reason(node: fx.Node) -> str:
+        if (number := origin(node)) is not None and number in kept:
+            return kept[number]
+        if is_conversion(node):
+            return "converts between integers and floats"
+        return lowering.refusal(node) or ("the delegate has no such operator" if partitions else "nothing is delegated")
+
+    groups = [(operator_name(node), reason(node)) for node in outside]
+    places = dict(zip(reversed(groups), map(module_path, reversed(outside)), strict=True))
+    cpu_work, delegated_work = (sum(map(_work, nodes)) for nodes in (outside, inside))
+    return {
+        "partitions": len(partitions),
+        "delegated": len(inside),
+        "cpu_work": round(cpu_work / max(cpu_work + delegated_work, 1), 4),
+        "on_cpu": [
+            {"operator": name, "count": count, "first_in": places[name, why], "reason": why}
+            for (name, why), count in Counter(groups).most_common()
+        ],
+    }
+
+
+def _operations(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if is_operation(node) and operator_name(node) != "executorch_call_delegate"]
+
+
+def _work(node: fx.Node) -> int:
+    """Estimate the arithmetic: the multiplications of a product, and one step for each element of anything else."""
+    name, elements = operator_name(node), math.prod(_shape(node))
+    if name in _PRODUCTS:
+        return elements * _shape(node.args[_PRODUCTS[name]])[-1]
+    if name == "aten::convolution":
+        is_transposed = node.args[6]
+        return math.prod(_shape(node.args[0] if is_transposed else node)) * math.prod(_shape(node.args[1])[1:])
+    return elements
+
+
+def _shape(node: Any) -> list[int]:
+    """Dynamic axes count at the example's size."""
+    value = node.meta["val"]
+    shape = getattr(value[0] if isinstance(value, list | tuple) else value, "shape", ())
+    return [size if isinstance(size, int) else size.node.hint or 1 for size in shape]

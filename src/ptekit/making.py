@@ -1,0 +1,110 @@
+"""Quantize and lower by a plan, and revise the plan until the vendor's compiler gets through."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import TYPE_CHECKING
+
+from ptekit.capture import Captured
+from ptekit.capture.graph import Graph
+from ptekit.data import Dataset
+from ptekit.integer_io import IntegerIo
+from ptekit.lowering.bisection import find_faults
+from ptekit.lowering.caller import Lowered, compiles, lower, serialize
+from ptekit.metadata import constant_methods
+from ptekit.plan import Plan
+from ptekit.progress import Progress
+from ptekit.quantize import calibration_inputs, quantize
+from ptekit.quantize.ends import integer_ends
+from ptekit.selection import Operations
+from ptekit.targets.base import Target
+from ptekit.targets.flow import LowerOptions
+from ptekit.tensors import Tensors
+from ptekit.worker import WorkerError
+
+if TYPE_CHECKING:
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+_REASONS = {"requested": "kept there on request", "compiler fault": "the vendor's compiler fails on it"}
+
+
+@dataclass(frozen=True)
+class Made:
+    plan: Plan
+    graph: Graph
+    """What went into lowering."""
+    options: LowerOptions
+    lowered: Lowered
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Maker:
+    captured: Captured
+    rewritten: Graph
+    operations: Operations
+    target: Target
+    options: LowerOptions
+    dataset: Dataset | None
+    quantizer: Quantizer | None
+    quantized_io: bool
+    bare: bool
+    progress: Progress
+
+    def make(self, plan: Plan) -> Made:
+        on_cpu = self.operations.numbers(kept.ref for kept in plan.keep_on_cpu)
+        graph, integer_io = self._quantized(plan, on_cpu)
+        options = replace(
+            self.options,
+            constant_methods={} if self.bare else constant_methods(self.captured, plan),
+            on_cpu={number: _REASONS[kept.reason] for number, kept in zip(on_cpu, plan.keep_on_cpu, strict=True)},
+            integer_io=integer_io,
+        )
+        with self.progress.stage("Lower"):
+            archive = serialize(graph)
+            if not self.target.partitions_without_sdk and self.target.missing_sdk():
+                return Made(plan, graph, options, Lowered())
+            try:
+                return Made(plan, graph, options, lower(archive, self.target, options))
+            except WorkerError as error:
+                if not error.is_fault:
+                    raise
+                failure = error
+        return self._without_faults(plan, archive, options, failure)
+
+    def _quantized(self, plan: Plan, on_cpu: list[int]) -> tuple[Graph, IntegerIo]:
+        graph, precision = self.rewritten, plan.precision
+        if precision.is_quantized and not self.captured.precision:
+            with self.progress.stage("Quantize"):
+                samples = self._samples() if precision.needs_calibration or self.quantizer else [graph.example]
+                # The CPU's kernels compute in float anyway, so rounding there would only cost time and accuracy.
+                keep_float = {*self.operations.numbers(plan.keep_float), *on_cpu}
+                graph = quantize(graph, self.target, precision, samples, self.quantizer, keep_float)
+        if not self.quantized_io:
+            return graph, IntegerIo()
+        return integer_ends(graph, self._samples if self.dataset else None)
+
+    def _samples(self) -> Iterable[Tensors]:
+        return self.progress.count(calibration_inputs(self.rewritten, self.dataset), "sample")
+
+    def _without_faults(self, plan: Plan, archive: bytes, options: LowerOptions, failure: WorkerError) -> Made:
+        refs, attempts = self.operations.refs, count(1)
+
+        def attempt(withheld: frozenset[int]) -> bool:
+            self.progress.show(f"The compiler failed. Looking for the cause: attempt {next(attempts)}")
+            return compiles(archive, self.target, options, withheld)
+
+        with self.progress.stage("Bisect"):
+            suspects = {number: ref.operator for number, ref in enumerate(refs) if number not in options.on_cpu}
+            faults = [refs[number] for number in sorted(find_faults(suspects, attempt))]
+        # With every operation at fault, it is the compiler that is broken, as by a missing licence.
+        if len(faults) in (0, len(suspects)):
+            raise failure
+        made = self.make(plan.keeping_on_cpu(faults, "compiler fault"))
+        named = "; ".join(map(str, faults[:3])) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
+        note = (
+            f"The compiler fails on {named}. The plan keeps that on the CPU. At first, {str(failure).splitlines()[0]}"
+        )
+        return replace(made, notes=(note, *made.notes))

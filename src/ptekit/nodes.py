@@ -1,0 +1,73 @@
+"""Facts about a graph's nodes, and the marks by which an operation is recognised after any pass."""
+
+from __future__ import annotations
+
+import operator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import fx
+
+# Export, serialization, decomposition and ExecuTorch's passes all carry `meta["custom"]` along.
+_ORIGIN = "ptekit_origin"
+
+
+def operator_name(node: fx.Node) -> str:
+    """Name the operator without its overload, as in `aten::linear`."""
+    name = getattr(node.target, "name", None)
+    return str(name() if callable(name) else getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
+def module_path(node: fx.Node) -> str:
+    stack = node.meta.get("nn_module_stack")
+    return str(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def is_conversion(node: fx.Node) -> bool:
+    """Tell whether the node quantizes, dequantizes, or chooses the scale for that."""
+    namespace, _, name = operator_name(node).partition("::")
+    is_ours = namespace in ("quantized_decomposed", "torchao")
+    return node.op == "call_function" and is_ours and name.startswith(("quantize", "dequantize", "choose_qparams"))
+
+
+def is_dequantize(node: fx.Node) -> bool:
+    return is_conversion(node) and "::dequantize" in operator_name(node)
+
+
+def is_operation(node: fx.Node) -> bool:
+    """Tell whether the node computes tensors, as opposed to sizes or a part of a tuple."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    value = node.meta.get("val")
+    return any(hasattr(x, "shape") for x in (value if isinstance(value, list | tuple) else [value]))
+
+
+def mark_origins(graph: fx.Graph) -> list[fx.Node]:
+    """Number the operations, and return them in that order."""
+    operations = [node for node in graph.nodes if is_operation(node) and not is_conversion(node)]
+    for number, node in enumerate(operations):
+        _mark(node, number)
+    return operations
+
+
+def origin(node: fx.Node) -> int | None:
+    """Give the number of the operation that this node is, or is a part of."""
+    if node.op != "call_function" or is_conversion(node):
+        return None
+    number: int | None = node.meta.get("custom", {}).get(_ORIGIN)
+    return number
+
+
+def restore_origins(graph: fx.Graph) -> None:
+    """Mark the nodes that a vendor's pass made without a mark. They stand where the operation that they replace did."""
+    present = {origin(node) for node in graph.nodes}
+    latest = -1
+    for node in graph.nodes if present != {None} else ():
+        if (number := origin(node)) is not None:
+            latest = number
+        elif is_operation(node) and not is_conversion(node):
+            _mark(node, latest + 1 if latest + 1 not in present else max(latest, 0))
+
+
+def _mark(node: fx.Node, number: int) -> None:
+    node.meta["custom"] = {**node.meta.get("custom", {}), _ORIGIN: number}

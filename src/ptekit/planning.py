@@ -1,0 +1,48 @@
+"""Make an export's first plan, or hold a given one against the model."""
+
+from __future__ import annotations
+
+from ptekit.capture import Captured
+from ptekit.capture.names import fingerprint
+from ptekit.errors import PtekitError, UsageError
+from ptekit.plan import Plan
+from ptekit.precision import Precision
+from ptekit.targets.base import Target
+
+
+def plan_for(captured: Captured, target: Target, precision: Precision | None, given: Plan | None) -> Plan:
+    dynamic = [str(spec) for spec in captured.signature.inputs if spec.axes]
+    if dynamic and not target.has_dynamic_shapes:
+        raise PtekitError(f"{target} needs fixed shapes, but {dynamic[0]} is dynamic. Export a file for each size.")
+    precision = _precision_for(captured.precision, target, precision)
+    own = fingerprint(captured.graph.module.graph)
+    if given is not None and given.fingerprint != own:
+        raise PtekitError("the plan was made for another graph: the model or its shapes changed. Export without it.")
+    # A rewrite could come between a quantized operation and its conversions.
+    rewrites = () if captured.precision else tuple(target.rewrites(precision))
+    return given or Plan(target=str(target), precision=precision, fingerprint=own, rewrites=rewrites)
+
+
+def require_meaningful(plan: Plan, captured: Captured, *, has_quantizer: bool, quantized_io: bool) -> None:
+    if has_quantizer or plan.keep_float:
+        if captured.precision:
+            raise UsageError("the model is already quantized. Leave out the quantizer and the plan's keep_float.")
+        if not plan.precision.is_quantized:
+            raise UsageError(
+                f"a quantizer or a plan's keep_float means nothing in {plan.precision}. Name a quantized precision."
+            )
+    if quantized_io and not plan.precision.needs_calibration:
+        raise UsageError(f"--quantized-io needs fixed ranges, and {plan.precision} has none. Use one such as -p int8.")
+
+
+def _precision_for(existing: Precision | None, target: Target, named: Precision | None) -> Precision:
+    if existing is None:
+        return named or target.precisions()[0]
+    if named not in (None, existing):
+        raise PtekitError(f"the model is already quantized to {existing}, not {named}. Leave out -p.")
+    # With no delegate, the conversions are operators like any other.
+    if existing not in target.precisions() and target.is_accelerator:
+        raise PtekitError(
+            f"the model is already quantized to {existing}, which {target} does not offer. Export the float model."
+        )
+    return existing

@@ -1,0 +1,80 @@
+"""Post-training quantization with torchao's PT2E and whichever quantizer the target offers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from torch import fx
+
+from ptekit.capture.graph import Graph
+from ptekit.data import Dataset
+from ptekit.errors import PtekitError, explained
+from ptekit.nodes import is_dequantize, restore_origins
+from ptekit.precision import Precision
+from ptekit.quantize.bias import make_room_for_biases
+from ptekit.quantize.hiding import hide, reveal
+from ptekit.targets.base import Target
+from ptekit.tensors import Tensors, fresh_copies
+
+if TYPE_CHECKING:
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+CALIBRATION_SAMPLES = 128
+
+
+def calibration_inputs(graph: Graph, dataset: Dataset | None) -> Iterable[Tensors]:
+    """With no data, one call still has to show the observers the weights."""
+    if dataset is None:
+        return [graph.example]
+    return (sample.inputs for sample in islice(dataset.from_the_end(), CALIBRATION_SAMPLES))
+
+
+def quantize(
+    graph: Graph,
+    target: Target,
+    precision: Precision,
+    calibration: Iterable[Tensors],
+    quantizer: Quantizer | None = None,
+    keep_float: Collection[int] = (),
+) -> Graph:
+    """`keep_float` names operations by their origin marks."""
+    with explained(f"{precision} quantization failed", "Use another precision."), target.quantizing():
+        observed = prepare(graph, quantizer or target.quantizer(precision), keep_float)
+        for inputs in calibration:
+            observed(*fresh_copies(inputs))
+    return convert(graph, observed, target, precision)
+
+
+def prepare(
+    graph: Graph, quantizer: Quantizer, keep_float: Collection[int] = (), *, training: bool = False
+) -> fx.GraphModule:
+    """Give a copy with observers, or for training with fake quantization."""
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e, prepare_qat_pt2e
+
+    module = graph.fork().module
+    # Some quantizers write into the tensors, and the parameters are the user's own.
+    for node in module.graph.find_nodes(op="get_attr"):
+        setattr(module, node.target, copy.deepcopy(getattr(module, node.target)))
+    hide(module, keep_float)
+    observed: fx.GraphModule = (prepare_qat_pt2e if training else prepare_pt2e)(module, quantizer)
+    return observed
+
+
+def convert(graph: Graph, observed: fx.GraphModule, target: Target, precision: Precision) -> Graph:
+    """Use up what `prepare` made of `graph`."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
+
+    with explained(f"{precision} quantization failed", "Use another precision."), target.quantizing():
+        for name in graph.state:
+            getattr(observed, name).copy_(getattr(graph.module, name))
+        make_room_for_biases(observed)
+        converted = convert_pt2e(observed, fold_quantize=target.folds_quantize)
+    if not any(map(is_dequantize, converted.graph.nodes)):
+        raise PtekitError(f"the model has no operation that {target} runs in {precision}. Use another precision.")
+    reveal(converted)
+    restore_origins(converted.graph)
+    return replace(graph, module=converted).fork()

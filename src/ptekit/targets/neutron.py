@@ -1,0 +1,105 @@
+"""NXP's eIQ Neutron NPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from ptekit.evidence import Evidence
+from ptekit.precision import Precision
+from ptekit.targets.base import COMMON_REWRITES, Target
+from ptekit.targets.flow import Flow, Lowering, LowerOptions
+
+if TYPE_CHECKING:
+    from executorch.exir import EdgeProgramManager
+    from torch import fx
+    from torch.export import ExportedProgram
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+
+class Neutron(Target):
+    name = "neutron"
+    summary = "NXP eIQ Neutron NPUs, in microcontrollers"
+    tested = "up to NXP's compiler, with its input run on LiteRT; never with NXP's SDK, or on a chip"
+    backend_id = "NeutronBackend"
+    is_accelerator = True
+    has_dynamic_shapes = False
+    partitions_without_sdk = True
+    inlines_delegates = True
+
+    @classmethod
+    def chips(cls) -> Sequence[str]:
+        return ("imxrt700",)
+
+    def precisions(self) -> Sequence[Precision]:
+        return (Precision.INT8,)
+
+    def missing_tools(self) -> str | None:
+        if find_spec("ai_edge_litert") is None:
+            return "LiteRT is not installed. Run: pip install ai-edge-litert (the extra 'neutron')."
+        return None
+
+    def missing_sdk(self) -> str | None:
+        if find_spec("eiq_neutron_sdk") is None:
+            return (
+                "NXP's eIQ Neutron SDK is not installed. Get the package eiq-neutron-sdk from NXP's own index, as "
+                "the NXP page of ExecuTorch's manual shows; it is not on PyPI."
+            )
+        return None
+
+    def evidence(self) -> Evidence:
+        return Evidence.INTERMEDIATE_CHECKED
+
+    def rewrites(self, precision: Precision) -> Sequence[str]:
+        return (*COMMON_REWRITES, "bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
+
+    def quantizing(self) -> AbstractContextManager[None]:
+        from ptekit.upstream.neutron import sdk_or_chip_facts
+
+        return sdk_or_chip_facts()
+
+    def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
+        from ptekit.upstream.neutron import float_only_quantizer
+
+        return float_only_quantizer(str(self.chip), training=training)
+
+    @contextmanager
+    def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
+        from ptekit.upstream import neutron as adjustments
+
+        with adjustments.sdk_or_chip_facts():
+            from executorch.backends.nxp import neutron_partitioner, nxp_backend
+            from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
+            from executorch.backends.nxp.edge_passes.neutron_edge_pass_manager import NeutronEdgePassManager
+            from executorch.exir import EdgeCompileConfig
+
+        def withhold(nodes: Sequence[fx.Node]) -> None:
+            for node in nodes:
+                node.meta[neutron_partitioner.NXP_DO_NOT_DELEGATE] = True
+
+        specs = options.merged_specs(nxp_backend.generate_neutron_compile_spec(self.chip))
+        partitioner = neutron_partitioner.NeutronPartitioner(
+            specs, NeutronTargetSpec(self.chip), None, program.state_dict, nxp_backend.default_preserve_ops
+        )
+        config = EdgeCompileConfig(_check_ir_validity=False)
+        with adjustments.keeping_intermediates(partitioner, compiles=self.missing_sdk() is None):
+            yield Flow(program, partitioner, withhold, NeutronEdgePassManager(), config, _finish)
+
+
+def _finish(edge: EdgeProgramManager) -> Lowering:
+    from executorch.backends.nxp.edge_passes.neutron_edge_pass_manager import NeutronEdgePassManager
+    from executorch.backends.nxp.edge_passes.remove_additional_quantize_dequantize_nodes_pass import (
+        RemoveAdditionalQDQClustersPass,
+    )
+    from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+
+    from ptekit.runtime.litert import with_partitions_on_litert
+    from ptekit.upstream.neutron import intermediate_of, refusal
+
+    edge = edge.transform(NeutronEdgePassManager([RemoveAdditionalQDQClustersPass()]))
+    partitions = get_lowered_backend_modules(edge.exported_program().graph_module)
+    models = {f".delegate{index}.tflite": intermediate_of(part).model for index, part in enumerate(partitions)}
+    stand_in = with_partitions_on_litert(edge.exported_program(), intermediate_of)
+    return Lowering(edge, refusal, stand_in=stand_in, intermediates=models)

@@ -1,0 +1,72 @@
+"""The steps of `to_edge_transform_and_lower_to_qnn`, which has no way to take a partitioner or to stop between them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm._passes import TagQuantIO
+from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
+from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
+from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
+from executorch.backends.qualcomm.utils import constants
+from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
+from executorch.backends.qualcomm.utils.utils import qnn_edge_config
+from executorch.exir import EdgeProgramManager
+from torch import fx
+from torch.export import ExportedProgram
+
+from ptekit.errors import PtekitError
+from ptekit.integer_io import IntegerIo
+from ptekit.nodes import operator_name
+from ptekit.targets.flow import Flow, Lowering
+from ptekit.upstream.refusals import qnn_refusals
+
+
+@contextmanager
+def qnn_flow(program: ExportedProgram, specs: list[Any], integer_io: IntegerIo) -> Iterator[Flow]:
+    partitioner = QnnPartitioner(specs)
+    manager = get_qnn_pass_manager_cls(partitioner.backend)()
+    jobs = manager.get_capture_program_passes()
+    jobs[TagQuantIO] = {
+        constants.QCOM_PASS_ACTIVATE_KEY: bool(integer_io),
+        constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY: {
+            "get_quant_io_dtype_fn": lambda node: _integer_ends(node.graph, program, integer_io).get(node)
+        },
+    }
+    program = manager.transform_for_export_pipeline(program)
+    passes = manager.get_to_edge_transform_passes(program, passes_job=jobs, compiler_specs=specs)
+
+    def finish(edge: EdgeProgramManager) -> Lowering:
+        _require_ends_on_npu(edge.exported_program(), integer_io)
+        return Lowering(edge, refusal, final_passes=[BuildQuantIo()] if integer_io else [])
+
+    with QnnManagerContext({"forward": specs}), qnn_refusals() as refusal:
+        yield Flow(program, partitioner, _withhold, passes, qnn_edge_config(), finish, makes_integer_io=True)
+
+
+def _withhold(nodes: Sequence[fx.Node]) -> None:
+    for node in nodes:
+        node.meta[constants.QCOM_FALLBACK_NODE] = True
+
+
+def _integer_ends(graph: fx.Graph, program: ExportedProgram, integer_io: IntegerIo) -> dict[fx.Node, torch.dtype]:
+    signature = program.graph_signature
+    inputs = graph.find_nodes(op="placeholder")[-len(signature.user_inputs) :]
+    outputs = graph.output_node().args[0][-len(signature.user_outputs) :]  # type: ignore[index]
+    sides = ((inputs, integer_io.inputs), (outputs, integer_io.outputs))
+    return {nodes[index]: getattr(torch, x.dtype) for nodes, own in sides for index, x in own.items()}  # type: ignore[index,misc]
+
+
+def _require_ends_on_npu(program: ExportedProgram, integer_io: IntegerIo) -> None:
+    """The passes remove every conversion from the graph, so an operation on the CPU would read integers as floats."""
+    for end in _integer_ends(program.graph, program, integer_io):
+        writers = [] if end.op == "placeholder" else end.all_input_nodes if operator_name(end) == "getitem" else [end]
+        for node in (*writers, *end.users):
+            if node.op != "output" and operator_name(node) != "executorch_call_delegate":
+                raise PtekitError(
+                    f"--quantized-io needs the first and last operations on the NPU, but {operator_name(node)} is on "
+                    "the CPU. Move it out of the model, or export with float inputs and outputs."
+                )

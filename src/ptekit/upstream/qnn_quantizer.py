@@ -1,0 +1,56 @@
+"""Qualcomm's quantizer, without the settings that give wrong numbers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
+from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
+from torch import fx
+from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver, MovingAverageMinMaxObserver
+
+aten = torch.ops.aten
+
+_BLOCK_SIZES = (32, 16)
+
+
+class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
+    def __init__(self, chip: str, dtype: str, *, training: bool) -> None:
+        super().__init__(soc_model=QcomChipset[chip])
+        # The default is a moving average, whose range depends on the order of the data and cuts off ordinary values.
+        observer = HistogramObserver if dtype.startswith("8a") else MinMaxObserver
+        self._settings = {
+            "quant_dtype": QuantDtype[f"use_{dtype}"],
+            "is_qat": training,
+            "is_conv_per_channel": True,
+            "is_linear_per_channel": True,
+            "act_observer": MovingAverageMinMaxObserver if training else observer,
+        }
+        self.set_default_quant_config(**self._settings)
+
+    def _get_quant_config(self, node: fx.Node) -> Any:
+        dtype, width = self._settings["quant_dtype"], _pointwise_width(node)
+        # QNN has these two types only for linear layers and 1x1 convolutions. On others, blocks give wrong numbers.
+        if dtype is QuantDtype.use_fp16a8w and not width:
+            return None
+        if dtype is QuantDtype.use_16a4w_block and (sizes := [n for n in _BLOCK_SIZES if width and not width % n]):
+            # A new configuration each time: in a shared one, every layer would get the last layer's block size.
+            config = ModuleQConfig(**self._settings).per_block_quant_config_list[0]
+            return replace(config, block_size=(1, sizes[0], *node.all_input_nodes[1].meta["val"].shape[2:]))
+        config = super()._get_quant_config(node)
+        if config is None or config.bias is None or callable(config.bias):
+            return config
+        # LayerNorm's largest bias would be 2**31 - 1 steps, which rounds up in float32 and wraps around.
+        return replace(config, bias=replace(config.bias, quant_min=-(2**30), quant_max=2**30))
+
+
+def _pointwise_width(node: fx.Node) -> int:
+    """Give the number of inputs of a linear layer or a 1x1 convolution, and 0 for anything else."""
+    if node.target not in (aten.linear.default, aten.conv2d.default) or node.all_input_nodes[-1].op != "get_attr":
+        return 0
+    shape = node.all_input_nodes[1].meta["val"].shape
+    is_grouped = len(node.args) > 6 and node.args[6] != 1
+    return int(shape[1]) if len(shape) > 1 and math.prod(shape[2:]) == 1 and not is_grouped else 0
