@@ -43,8 +43,8 @@ def partition(flow: Flow, edge: exir.EdgeProgramManager) -> Lowering:
 def to_executorch(lowering: Lowering, *, inline_delegates: bool) -> exir.ExecutorchProgramManager:
     # By default a buffer that the model updates starts out uninitialized.
     has_state = bool(lowering.edge.exported_program().graph_signature.buffers_to_mutate)
-    passes = [*lowering.final_passes, *([InitializedMutableBufferPass([""])] if has_state else [])]
-    config = replace(exir.ExecutorchBackendConfig(passes=passes), extract_delegate_segments=not inline_delegates)
+    passes = [InitializedMutableBufferPass([""])] if has_state else []
+    config = exir.ExecutorchBackendConfig(passes=passes, extract_delegate_segments=not inline_delegates)
     return lowering.edge.to_executorch(config)
 
 

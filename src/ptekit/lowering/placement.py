@@ -21,9 +21,8 @@ def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
     """Give the fields of a report's `Delegation`, as plain data that crosses from any interpreter."""
     module = lowering.edge.exported_program().graph_module
     partitions = get_lowered_backend_modules(module)
-    # Inside a delegate, quantize and dequantize only mark types.
     inside = [
-        node for part in partitions for node in _operations(part.original_module.graph) if not is_conversion(node)
+        node for part in partitions for node in _operations(part.original_module.graph) if not _only_marks_types(node)
     ]
     outside = _operations(module.graph)
 
@@ -50,6 +49,11 @@ def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
 
 def _operations(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if is_operation(node) and operator_name(node) != "executorch_call_delegate"]
+
+
+def _only_marks_types(node: fx.Node) -> bool:
+    """Inside a delegate, that is all that conversions do, and whatever prepares their scales."""
+    return is_conversion(node) or all(is_conversion(user) and user.args[0] is not node for user in node.users)
 
 
 def _work(node: fx.Node) -> int:

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import nn
 from torch.export import ExportedProgram
 
 from ptekit.errors import PtekitError
 from ptekit.files import PathLike
 from ptekit.models.model import Model
-from ptekit.models.weights import load_weights
+from ptekit.models.weights import RANDOM, load_weights
 from ptekit.preflight import source_of
 from ptekit.preprocess import Recipe
 
@@ -33,6 +34,8 @@ class Request:
 def load_model(source: ModelSource, *, weights: PathLike | None = None, dynamic: bool = True) -> Model:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
+        if weights == RANDOM:
+            torch.manual_seed(0)  # So that a later check builds the same model.
         model: Model = import_module(f"ptekit.models.{source_of(name)}").load(name, Request(weights is None, dynamic))
         return model if weights is None else load_weights(model, weights)
     if weights is not None:

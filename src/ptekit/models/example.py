@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 from urllib.error import URLError
 
 from executorch.examples.models import MODEL_NAME_TO_MODEL
+from torchvision.models import WeightsEnum
 
 from ptekit.errors import PtekitError, did_you_mean, explained
 from ptekit.models import Request
@@ -22,7 +25,9 @@ def load(name: str, request: Request) -> Model:
     if key not in MODEL_NAME_TO_MODEL:
         raise PtekitError(f"unknown model {name!r}. {did_you_mean(name, names())}")
     module_name, class_name = MODEL_NAME_TO_MODEL[key]
-    with explained(f"cannot build {name}"):
+    # torchvision builds a model with new weights where this gives None.
+    downloads = nullcontext() if request.pretrained else patch.object(WeightsEnum, "verify", return_value=None)
+    with explained(f"cannot build {name}"), downloads:
         try:
             # Not through EagerModelFactory, which imports from the working folder if that is named executorch.
             example = getattr(import_module(f"executorch.examples.models.{module_name}"), class_name)()
@@ -30,7 +35,8 @@ def load(name: str, request: Request) -> Model:
         except ModuleNotFoundError as error:
             raise PtekitError(f"{name} needs the Python module {error.name}. Install its package.") from error
         except URLError as error:
-            raise PtekitError(f"cannot download the weights of {name}: {error.reason}. Check the network.") from error
+            fix = "Check the network, or pass --weights FILE or --weights random."
+            raise PtekitError(f"cannot download the weights of {name}: {error.reason}. {fix}") from error
         kwargs: dict[str, Any] = getattr(example, "get_example_kwarg_inputs", dict)()
         dynamic_shapes = getattr(example, "get_dynamic_shapes", lambda: None)() if request.dynamic else None
         return Model(module, example.get_example_inputs(), kwargs, dynamic_shapes, name=name)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -12,6 +14,7 @@ import torch
 from ptekit.errors import PtekitError, explained
 from ptekit.files import PathLike
 from ptekit.models.model import Model
+from ptekit.tensors import tensors_in
 
 RANDOM = "random"
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
@@ -20,6 +23,7 @@ _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 def load_weights(model: Model, weights: PathLike) -> Model:
     """Load a state dict or a safetensors file, strictly. `random` keeps what the model was built with."""
     if weights == RANDOM:
+        _keep_signal_alive(model)
         return replace(model, notes=(*model.notes, "No trained weights were loaded."))
     path = Path(weights).expanduser()
     with explained(f"the weights in {path} do not load into {model.name}", "Pass a state dict with the same keys."):
@@ -32,3 +36,19 @@ def load_weights(model: Model, weights: PathLike) -> Model:
         state = next((state[key] for key in _CHECKPOINT_KEYS if isinstance(state.get(key), Mapping)), state)
         model.module.load_state_dict(state, strict=True)
     return model
+
+
+def _keep_signal_alive(model: Model) -> None:
+    """Give untrained batch norms the scale of their input. Without it a deep net's output is near 1e-9, or 1e12."""
+
+    def measure(norm: Any, inputs: Any) -> None:
+        norm.running_var.fill_(inputs[0].square().mean().clamp(min=norm.eps))
+
+    variances = {part: getattr(part, "running_var", None) for part in model.module.modules()}
+    norms = [part for part, x in variances.items() if isinstance(x, torch.Tensor) and bool((x == 1).all())]
+    if not norms or not tensors_in((model.args, model.kwargs)):
+        return
+    with ExitStack() as hooks, explained("the model does not run on its example inputs"), torch.no_grad():
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(measure))
+        model.module.eval()(*model.args, **model.kwargs)

@@ -52,7 +52,7 @@ def require_tools(target: Target) -> None:
 def require_sdk(target: Target) -> None:
     if missing := target.missing_sdk():
         raise PtekitError(
-            f"no .pte can be made for {target} here: {missing}\n  --dry-run does all the rest without it."
+            f"no .pte can be made for {target} here.\n  {missing}\n  --dry-run does all the rest without it."
         )
 
 

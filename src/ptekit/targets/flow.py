@@ -47,8 +47,6 @@ class Lowering:
     edge: EdgeProgramManager
     refusal: Callable[[fx.Node], str | None] = lambda node: None
     """Why the partitioner left a node on the CPU."""
-    final_passes: Sequence[Any] = ()
-    """For `to_executorch`."""
     stand_in: Forward | None = None
     """Runs what went into the vendor's compiler, where the file cannot run on this host."""
     intermediates: Mapping[str, bytes] = field(default_factory=dict)

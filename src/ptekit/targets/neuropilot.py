@@ -51,7 +51,7 @@ class Neuropilot(Target):
             require_compiler(self.sdk_python)
         if missing := missing_modules(("mtk_converter", "mtk_neuron"), self.sdk_python):
             return (
-                f"{self.sdk_python or 'this Python'} lacks {' and '.join(missing)}, of MediaTek's NeuroPilot Express "
+                f"{self.sdk_python or 'This Python'} lacks {' and '.join(missing)}, of MediaTek's NeuroPilot Express "
                 "SDK (neuropilot.mediatek.com). Its wheels are for Python 3.10: install them there, with "
                 "executorch==1.5.1 and torch==2.14.1, and pass that interpreter as --sdk-python."
             )

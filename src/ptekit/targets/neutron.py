@@ -44,8 +44,8 @@ class Neutron(Target):
     def missing_sdk(self) -> str | None:
         if find_spec("eiq_neutron_sdk") is None:
             return (
-                "NXP's eIQ Neutron SDK is not installed. Get the package eiq-neutron-sdk from NXP's own index, as "
-                "the NXP page of ExecuTorch's manual shows; it is not on PyPI."
+                "NXP's eIQ Neutron SDK is not installed. Run pip install eiq-neutron-sdk with the --index-url of NXP's "
+                "own package index, which the NXP page of ExecuTorch's manual gives. It is not on PyPI."
             )
         return None
 

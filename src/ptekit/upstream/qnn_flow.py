@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from executorch.backends.qualcomm._passes import TagQuantIO
-from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.utils import constants
 from executorch.backends.qualcomm.utils.qnn_manager_lifecycle import QnnManagerContext
 from executorch.backends.qualcomm.utils.utils import qnn_edge_config
 from executorch.exir import EdgeProgramManager
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch import fx
 from torch.export import ExportedProgram
 
@@ -41,7 +41,9 @@ def qnn_flow(program: ExportedProgram, specs: list[Any], integer_io: IntegerIo) 
 
     def finish(edge: EdgeProgramManager) -> Lowering:
         _require_ends_on_npu(edge.exported_program(), integer_io)
-        return Lowering(edge, refusal, final_passes=[BuildQuantIo()] if integer_io else [])
+        if integer_io:
+            _retype_ends(edge.exported_program())
+        return Lowering(edge, refusal)
 
     with QnnManagerContext({"forward": specs}), qnn_refusals() as refusal:
         yield Flow(program, partitioner, _withhold, passes, qnn_edge_config(), finish, makes_integer_io=True)
@@ -58,6 +60,28 @@ def _integer_ends(graph: fx.Graph, program: ExportedProgram, integer_io: Integer
     outputs = graph.output_node().args[0][-len(signature.user_outputs) :]  # type: ignore[index]
     sides = ((inputs, integer_io.inputs), (outputs, integer_io.outputs))
     return {nodes[index]: getattr(torch, x.dtype) for nodes, own in sides for index, x in own.items()}  # type: ignore[index,misc]
+
+
+def _retype_ends(program: ExportedProgram) -> None:
+    """ExecuTorch finds a delegate's types by running its graph, which is still in float. BuildQuantIo breaks on that."""
+    cast, tag = torch.ops.aten.to.dtype, constants.QCOM_QUANTIZED_IO
+    for node in program.graph.find_nodes(op="placeholder"):
+        if tag in node.meta:
+            node.meta["val"] = node.meta["val"].to(node.meta[tag])
+    for partition in get_lowered_backend_modules(program.graph_module):
+        inner = partition.original_module
+        output, inputs = inner.graph.output_node(), inner.graph.find_nodes(op="placeholder")
+        for node in (node for node in inputs if tag in node.meta):
+            with inner.graph.inserting_after(inputs[-1]):
+                as_float = inner.graph.call_function(cast, (node, torch.float32))
+            node.replace_all_uses_with(as_float, lambda user, own=as_float: user is not own)
+        for node, spec in zip(output.args[0], inner.graph_signature.output_specs, strict=True):
+            if tag in node.meta:
+                with inner.graph.inserting_before(output):
+                    as_integers = inner.graph.call_function(cast, (node, node.meta[tag]))
+                output.replace_input_with(node, as_integers)
+                spec.arg.name = as_integers.name
+        inner.graph_module.recompile()
 
 
 def _require_ends_on_npu(program: ExportedProgram, integer_io: IntegerIo) -> None:

@@ -11,10 +11,15 @@ from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQ
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch import fx
 from torchao.quantization.pt2e import HistogramObserver, MinMaxObserver, MovingAverageMinMaxObserver
+from torchao.quantization.pt2e.quantizer import QuantizationSpec
+
+from ptekit.upstream.torch_internals import named_arguments
 
 aten = torch.ops.aten
 
 _BLOCK_SIZES = (32, 16)
+_LAYERS = (aten.conv1d.default, aten.conv2d.default, aten.linear.default, aten.add.Tensor)
+_CLIPS = {aten.relu.default: (0, None), aten.relu6.default: (0, 6), aten.hardtanh.default: None}
 
 
 class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
@@ -31,12 +36,18 @@ class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
         }
         self.set_default_quant_config(**self._settings)
 
+    def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
+        model = super().annotate(model)
+        for node in model.graph.nodes if not self._settings["is_qat"] else ():
+            _spend_range_on_what_passes(node)
+        return model
+
     def _get_quant_config(self, node: fx.Node) -> Any:
         dtype, width = self._settings["quant_dtype"], _pointwise_width(node)
         # QNN has these two types only for linear layers and 1x1 convolutions. On others, blocks give wrong numbers.
         if dtype is QuantDtype.use_fp16a8w and not width:
             return None
-        if dtype is QuantDtype.use_16a4w_block and (sizes := [n for n in _BLOCK_SIZES if width and not width % n]):
+        if dtype is QuantDtype.use_16a4w_block and (sizes := [n for n in _BLOCK_SIZES if width > n and not width % n]):
             # A new configuration each time: in a shared one, every layer would get the last layer's block size.
             config = ModuleQConfig(**self._settings).per_block_quant_config_list[0]
             return replace(config, block_size=(1, sizes[0], *node.all_input_nodes[1].meta["val"].shape[2:]))
@@ -45,6 +56,27 @@ class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
             return config
         # LayerNorm's largest bias would be 2**31 - 1 steps, which rounds up in float32 and wraps around.
         return replace(config, bias=replace(config.bias, quant_min=-(2**30), quant_max=2**30))
+
+
+def _spend_range_on_what_passes(activation: fx.Node) -> None:
+    """A layer's output gets its own range, most of which goes to values that a ReLU after it then clips."""
+    source = activation.all_input_nodes[0] if activation.target in _CLIPS else None
+    if source is None or len(source.users) > 1 or source.target not in _LAYERS:
+        return
+    before, after = (node.meta.get("quantization_annotation") for node in (source, activation))
+    if not before or not after or not isinstance(before.output_qspec, QuantizationSpec):
+        return
+    arguments = named_arguments(activation)
+    bounds = _CLIPS[activation.target] or (arguments["min_val"], arguments["max_val"])
+    make = before.output_qspec.observer_or_fake_quant_ctr
+
+    class Clipped(make.p.func):  # type: ignore[misc,name-defined]
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            super().forward(x.clamp(*bounds))
+            return x
+
+    spec = replace(before.output_qspec, observer_or_fake_quant_ctr=Clipped.with_args(**make.p.keywords))
+    before.output_qspec = after.input_qspec_map[source] = spec
 
 
 def _pointwise_width(node: fx.Node) -> int:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -19,7 +20,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
-from ptekit.nodes import operator_name
+from ptekit.nodes import is_conversion, operator_name
 
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::_native_batch_norm_legit_no_training"}
 # Each of these passes changes a partition only if it holds one of these operators.
@@ -88,7 +89,16 @@ class SelectivePartitioner(XnnpackPartitioner):  # type: ignore[misc]
         self._withheld = frozenset(nodes)
 
     def get_matched_nodes_from_configs(self, ep: ExportedProgram) -> list[list[fx.Node]]:
-        return [group for group in super().get_matched_nodes_from_configs(ep) if self._withheld.isdisjoint(group)]
+        with ExitStack() as stack:
+            for config in self.target_partitioner_configs.values() if self._withheld else ():
+                stack.enter_context(patch.object(config, "get_partition", partial(self._group, config.get_partition)))
+            return list(super().get_matched_nodes_from_configs(ep))
+
+    def _group(self, stock: Any, node: fx.Node, ep: ExportedProgram) -> list[fx.Node]:
+        group = [] if node in self._withheld else stock(node, ep)
+        rest = [member for member in group if member not in self._withheld]
+        # A float layer can do without the activation that it would fuse. An integer one would lose its output's range.
+        return rest if len(rest) == len(group) or not any(map(is_conversion, group)) else []
 
 
 def infer_dynamic_size(module: fx.GraphModule) -> PassResult:
