@@ -28,7 +28,7 @@ def to_edge_and_lower(flow: Flow, options: LowerOptions) -> Lowering:
         transform_passes=flow.passes,
         partitioner=flow.partitioner and [_Withholding(flow, options.on_cpu)],
         constant_methods={**options.constant_methods, **options.integer_io.constant_methods()},
-        compile_config=flow.edge_config,
+        compile_config=options.edge_config or flow.edge_config,
         generate_etrecord=options.etrecord,
     )
     return flow.finish(edge)
@@ -40,12 +40,12 @@ def partition(flow: Flow, edge: exir.EdgeProgramManager) -> Lowering:
     return flow.finish(edge.to_backend(flow.partitioner) if flow.partitioner else edge)
 
 
-def to_executorch(lowering: Lowering, *, inline_delegates: bool) -> exir.ExecutorchProgramManager:
+def to_executorch(edge: exir.EdgeProgramManager, *, inline_delegates: bool) -> exir.ExecutorchProgramManager:
     # By default a buffer that the model updates starts out uninitialized.
-    has_state = bool(lowering.edge.exported_program().graph_signature.buffers_to_mutate)
+    has_state = bool(edge.exported_program().graph_signature.buffers_to_mutate)
     passes = [InitializedMutableBufferPass([""])] if has_state else []
     config = exir.ExecutorchBackendConfig(passes=passes, extract_delegate_segments=not inline_delegates)
-    return lowering.edge.to_executorch(config)
+    return edge.to_executorch(config)
 
 
 def _cut_conversions(program: ExportedProgram, integer_io: IntegerIo) -> None:
@@ -55,7 +55,7 @@ def _cut_conversions(program: ExportedProgram, integer_io: IntegerIo) -> None:
         position = len(program.graph_signature.output_specs) - len(program.graph_signature.user_outputs) + index
         quantize_output(program, position)
         spec = program.graph_signature.output_specs[position]
-        spec.arg = replace(spec.arg, name=program.graph.output_node().args[0][position].name)  # type: ignore[index]
+        spec.arg = replace(spec.arg, name=program.graph.output_node().args[0][position].name)
     if integer_io:
         program.graph_module.recompile()
 

@@ -104,8 +104,8 @@ def _bias(
     has_keys = (mask if mask.dtype == torch.bool else mask != -math.inf).any(-1, keepdim=True)
     # An empty row is opened up, so that its softmax is finite, and is zeroed afterwards.
     if mask.dtype == torch.bool:
-        return _additive(mask | ~has_keys, dtype, masked), has_keys.to(dtype)
-    bias = mask.masked_fill(~has_keys, 0).to(dtype)
+        return _additive(mask.logical_or(has_keys.logical_not()), dtype, masked), has_keys.to(dtype)
+    bias = mask.masked_fill(has_keys.logical_not(), 0).to(dtype)
     if masked > -math.inf:
         bias = (bias - bias.amax(-1, keepdim=True)).clamp(min=masked)  # Softmax sees only differences within a row.
     return bias, has_keys.to(dtype)

@@ -29,6 +29,8 @@ class LowerOptions:
     on_cpu: Mapping[int, str] = field(default_factory=dict)
     """The operations that must not be delegated, by their origin marks, each with the reason."""
     integer_io: IntegerIo = field(default_factory=IntegerIo)
+    edge_config: EdgeCompileConfig | None = None
+    """In place of the target's own."""
     etrecord: bool = False
     inline_delegates: bool = False
     dump_delegates: bool = False

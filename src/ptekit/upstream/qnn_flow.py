@@ -63,7 +63,7 @@ def _integer_ends(graph: fx.Graph, program: ExportedProgram, integer_io: Integer
 
 
 def _retype_ends(program: ExportedProgram) -> None:
-    """ExecuTorch finds a delegate's types by running its graph, which is still in float. BuildQuantIo breaks on that."""
+    """ExecuTorch finds a delegate's types by running its graph, which is in float. BuildQuantIo breaks on that."""
     cast, tag = torch.ops.aten.to.dtype, constants.QCOM_QUANTIZED_IO
     for node in program.graph.find_nodes(op="placeholder"):
         if tag in node.meta:

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 _BLOCK_SIZES = (32, 16)
 _LAYERS = (aten.conv1d.default, aten.conv2d.default, aten.linear.default, aten.add.Tensor)
-_CLIPS = {aten.relu.default: (0, None), aten.relu6.default: (0, 6), aten.hardtanh.default: None}
+_CLIPS: dict[Any, Any] = {aten.relu.default: (0, None), aten.relu6.default: (0, 6), aten.hardtanh.default: None}
 
 
 class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
@@ -37,7 +37,7 @@ class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
         self.set_default_quant_config(**self._settings)
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
-        model = super().annotate(model)
+        super().annotate(model)
         for node in model.graph.nodes if not self._settings["is_qat"] else ():
             _spend_range_on_what_passes(node)
         return model

@@ -28,7 +28,9 @@ def xnnpack_refusals() -> AbstractContextManager[Refusal]:
 
 def qnn_refusals() -> AbstractContextManager[Refusal]:
     def read(record: logging.LogRecord) -> tuple[str, str] | None:
-        verdict = re.match(r"\[\w+\] (\w+)\.(\w+)\S* \| (?!True|Forced)(.+)", record.getMessage())
+        verdict = re.match(
+            r"\[\w+\] (\w+)\.(\w+)\S* \| (?!True|Forced|No node|Skipped, this)(?:Skipped. )?(.+)", record.getMessage()
+        )
         return verdict and (f"{verdict[1]}::{verdict[2]}", _PLAIN_WORDS.get(verdict[3], verdict[3]))
 
     return _listening("executorch.backends.qualcomm.partition.qnn_partitioner", read)

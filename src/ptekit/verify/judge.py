@@ -72,7 +72,7 @@ class Judge:
             if not self._subject.captured.precision or self._criteria.min_sqnr is not None:
                 yield from self._sqnr_failures()
                 yield from self._channel_failures()
-        trials = list(map(_against_the_nearer, self._seen.trials, self._seen.simulated))
+        trials = list(map(against_the_nearer, self._seen.trials, self._seen.simulated))
         if found := faults(trials, self._names, simulation_gate(self._subject.target)):
             yield (
                 f"Against the simulated quantized graph, {'; '.join(found[:3])}.\n"
@@ -150,7 +150,7 @@ class Judge:
         )
 
 
-def _against_the_nearer(trial: Trial, simulated: Tensors) -> Trial:
+def against_the_nearer(trial: Trial, simulated: Tensors) -> Trial:
     """Straying toward the float model is no fault: XNNPACK picks a dynamic range per row, the simulation per tensor."""
     pairs = [
         sorted(references, key=lambda reference: float(powers(reference, actual)[1].sum()))

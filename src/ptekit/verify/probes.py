@@ -26,14 +26,40 @@ def probes(captured: Captured, eager: Runner, fresh: int, notes: list[str]) -> I
     for number, shapes in enumerate(_shapes(captured, rng, fresh)):
         name = f"a fresh input of shape {', '.join(str(list(shape)) for shape in shapes[:3])}"
         # Every other input only shuffles the example, which keeps its distribution whatever that is.
-        for daring in list(Daring)[number % 2 :]:
-            inputs = invent_inputs(captured, rng, shapes, daring)
-            if (outputs := _attempt(captured, eager, inputs, must_be_finite)) is not None:
-                yield name, inputs, outputs
-                break
+        if case := _first_valid(captured, eager, rng, shapes, list(Daring)[number % 2 :], must_be_finite):
+            yield name, *case
         else:
             notes.append(f"The model itself rejects {name}, so the file was not tried on it.")
     yield "the example, called again", example, eager(example)
+
+
+def random_inputs(captured: Captured, eager: Runner, rng: np.random.Generator) -> Tensors:
+    """Make up one input that the model takes, with sizes anywhere within bounds."""
+    example, specs = captured.graph.example, captured.signature.inputs
+    setting = {axis.symbol: rng.uniform() for spec in specs for axis in spec.axes.values()}
+    must_be_finite = [bool(x.isfinite().all()) for x in eager(example)]
+    case = _first_valid(captured, eager, rng, _sizes(captured, setting), list(Daring), must_be_finite)
+    return case[0] if case else example
+
+
+def _first_valid(
+    captured: Captured,
+    eager: Runner,
+    rng: np.random.Generator,
+    shapes: Shapes,
+    darings: Sequence[Daring],
+    must_be_finite: Sequence[bool],
+) -> tuple[Tensors, Tensors] | None:
+    for daring in darings:
+        inputs = invent_inputs(captured, rng, shapes, daring)
+        if (outputs := _attempt(captured, eager, inputs, must_be_finite)) is not None:
+            return inputs, outputs
+    return None
+
+
+def _sizes(captured: Captured, setting: dict[str, float]) -> Shapes:
+    specs = captured.signature.inputs
+    return [[size if isinstance(size, int) else size.at(setting[size.symbol]) for size in spec.shape] for spec in specs]
 
 
 def _shapes(captured: Captured, rng: np.random.Generator, fresh: int) -> list[Shapes]:
@@ -45,10 +71,7 @@ def _shapes(captured: Captured, rng: np.random.Generator, fresh: int) -> list[Sh
     # The smallest and the largest sizes, then inner ones that differ from axis to axis.
     settings = [dict.fromkeys(symbols, 0.0), dict.fromkeys(symbols, 1.0)]
     settings += [{symbol: rng.uniform(*span) for symbol in symbols} for span in ((0.02, 0.2), (0.2, 0.8))]
-    resized: list[Shapes] = [
-        [[size if isinstance(size, int) else size.at(setting[size.symbol]) for size in spec.shape] for spec in specs]
-        for setting in settings
-    ]
+    resized = [_sizes(captured, setting) for setting in settings]
     return [*resized, *[own] * max(1, fresh - len(resized))]
 
 

@@ -1,0 +1,328 @@
+"""ExecuTorch's staged Tester, on ptekit's own stages and for any target."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+from executorch import exir
+from executorch.backends.test.harness import Tester as Harness
+from executorch.backends.test.harness import stages as harness
+from executorch.backends.test.harness.error_statistics import ErrorStatistics
+from executorch.backends.test.harness.stages import Stage, StageType
+from torch import nn
+from torch.export import ExportedProgram
+
+from ptekit.capture import Captured, capture
+from ptekit.capture.flat import FlatModule
+from ptekit.capture.graph import Graph
+from ptekit.errors import PtekitError
+from ptekit.evidence import Evidence
+from ptekit.isolation import borrowed, running, undisturbed_process
+from ptekit.lowering import edge as edge_steps
+from ptekit.models.exported import from_program
+from ptekit.models.model import Model
+from ptekit.nodes import is_dequantize
+from ptekit.plan import Plan
+from ptekit.planning import plan_for
+from ptekit.precision import Precision
+from ptekit.quantize import convert, prepare
+from ptekit.rewrites import rewrite
+from ptekit.runtime.session import Session
+from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_sdk, require_tools
+from ptekit.targets.base import Target
+from ptekit.targets.flow import Lowering, LowerOptions
+from ptekit.tensors import Tensors, fresh_copies, tensors_in, with_tensors
+from ptekit.testing.comparing import Mismatch, Tolerances, shortfall
+from ptekit.testing.stages import StageError, Step, program_of, require_next
+from ptekit.upstream.harness import edge_config_of, partitioners_of
+from ptekit.verify.compare import Trial, faults, mismatch
+from ptekit.verify.gates import Criteria, float_gate, simulation_gate
+from ptekit.verify.judge import against_the_nearer
+from ptekit.verify.probes import random_inputs
+
+_CALIBRATION_INPUTS = 16
+
+
+class Tester(Harness):  # type: ignore[misc]
+    """A stage given no argument is the pipeline's. The harness's stage objects run as they do there."""
+
+    __test__ = False  # Not a class of tests, whatever pytest makes of its name.
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example_inputs: Any,
+        dynamic_shapes: Any = None,
+        *,
+        target: str | Target = DEFAULT_TARGET,
+        precision: str | Precision | None = None,
+    ) -> None:
+        self._model = Model(model, example_inputs, dynamic_shapes=dynamic_shapes)
+        # The harness would leave the module that it is given in eval mode.
+        super().__init__(nn.Identity(), self._model.args, dynamic_shapes=dynamic_shapes)
+        self.original_module, self.target = model, find_target(target)
+        self.precision = None if precision is None else choose_precision(self.target, precision)
+        self._done: list[StageType] = []
+        self._flat_from: int | None = None
+        """How many stages came before the first whose program takes and gives flat tensors."""
+        self._graph: Graph | None = None
+        self._lowering: Lowering | None = None
+        self._is_calibrated_broadly = False
+        self._rng = np.random.default_rng(0)
+
+    def quantize(self, quantize_stage: Any = None) -> Self:
+        """With no samples, the ranges come from the example and from made-up inputs like it."""
+        stage = quantize_stage or harness.Quantize()
+        if type(stage) is harness.Quantize and stage.quantizer is None:
+            return self._advance(Step(StageType.QUANTIZE, partial(self._quantize, stage)))
+        with self.target.quantizing():
+            return self._advance(stage, inputs=self.example_inputs)
+
+    def export(self, export_stage: Any = None) -> Self:
+        inputs = self._graph.example if self._graph else self.example_inputs
+        return self._advance(export_stage or Step(StageType.EXPORT, self._export), inputs=inputs)
+
+    def to_edge(self, to_edge_stage: Any = None, generate_etrecord: bool = False) -> Self:
+        if to_edge_stage is not None and not generate_etrecord:
+            return self._advance(to_edge_stage)
+        config = to_edge_stage.edge_compile_conf if to_edge_stage else exir.EdgeCompileConfig(_check_ir_validity=False)
+        work = partial(exir.to_edge, compile_config=config, generate_etrecord=generate_etrecord)
+        return self._advance(Step(StageType.TO_EDGE, work))
+
+    def run_passes(self, run_passes_stage: Any = None) -> Self:
+        return self._advance(run_passes_stage or harness.RunPasses(exir.pass_manager.PassManager))
+
+    def partition(self, partition_stage: Any = None) -> Self:
+        self._start()
+        return self._advance(partition_stage or Step(StageType.PARTITION, self._partition))
+
+    def to_edge_transform_and_lower(
+        self, to_edge_and_transform_stage: Any = None, generate_etrecord: bool = False
+    ) -> Self:
+        stage = to_edge_and_transform_stage
+        self._start()
+        if stage is not None and (type(stage) is not harness.ToEdgeTransformAndLower or partitioners_of(stage)):
+            if isinstance(stage, harness.ToEdgeTransformAndLower):
+                stage.partitioners = partitioners_of(stage)
+            return self._advance(stage, generate_etrecord=generate_etrecord)
+        work = partial(self._lower, edge_config_of(stage), generate_etrecord)
+        return self._advance(Step(StageType.TO_EDGE_TRANSFORM_AND_LOWER, work))
+
+    def to_executorch(self, to_executorch_stage: Any = None) -> Self:
+        require_next(StageType.TO_EXECUTORCH, self._done)
+        if self._lowering:
+            require_sdk(self.target)
+        work = partial(edge_steps.to_executorch, inline_delegates=self.target.inlines_delegates)
+        return self._advance(to_executorch_stage or Step(StageType.TO_EXECUTORCH, work))
+
+    def serialize(self, serialize_stage: Any = None) -> Self:
+        return self._advance(serialize_stage or harness.Serialize())
+
+    def get_artifact(self, stage: StageType | None = None) -> Any:
+        return self._stage(stage).artifact
+
+    def generate_random_inputs(self) -> Iterator[tuple[Any, ...]]:
+        """Make up inputs that the model takes: integers stay within the example's range, and sizes within bounds."""
+        while True:
+            with running(FlatModule(self._model), copy_weights=True) as eager:
+                made_up = random_inputs(self._captured, eager, self._rng)
+            like = zip(made_up, tensors_in(self.example_inputs), strict=True)
+            yield with_tensors(self.example_inputs, (_laid_out_like(*pair) for pair in like))
+
+    def run_method_and_compare_outputs(
+        self,
+        stage: StageType | None = None,
+        inputs: Any = None,
+        num_runs: int = 1,
+        atol: float | None = None,
+        rtol: float | None = None,
+        qtol: float | None = None,
+        statistics_callback: Callable[[ErrorStatistics], None] | None = None,
+        *,
+        min_sqnr: float | None = None,
+    ) -> Self:
+        """Compare with the exported program within the tolerances and, if that is quantized, with the float model."""
+        kind, tolerances = self._stage(stage).stage_type(), Tolerances(atol, rtol, qtol)
+        reference = StageType.EXPORT if StageType.EXPORT in self._done else kind
+        with self._isolated():
+            cases = [next(self.generate_random_inputs()) for _ in range(num_runs)] if inputs is None else [inputs]
+            trials = [self._trial(kind, reference, args) for args in cases]
+            for trial in trials if statistics_callback else ():
+                for actual, expected in zip(trial.actual, trial.expected, strict=True):
+                    statistics_callback(ErrorStatistics.from_tensors(actual, expected))  # type: ignore[misc]
+            floats = [replace(trial, expected=self._run(None, args)) for trial, args in zip(trials, cases, strict=True)]
+            if reference is StageType.EXPORT:
+                self._require_agreement(trials, floats, tolerances)
+            if StageType.QUANTIZE in self._done or min_sqnr is not None:
+                # Made-up inputs may lie outside ranges that came from the tester's own few samples.
+                judged = floats if inputs is not None or self._is_calibrated_broadly else []
+                judged += [self._trial(kind, None, self.example_inputs)] if inputs is None else []
+                least_db = Criteria(min_sqnr=min_sqnr).least_db(Precision.INT8)
+                if fault := shortfall(judged, _names(judged[0].expected), least_db):
+                    raise Mismatch(fault)
+        return self
+
+    @cached_property
+    def _captured(self) -> Captured:
+        return capture(self._model)
+
+    def _stage(self, kind: StageType | None) -> Stage:
+        if self.stages.get(kind or self.cur) is None:
+            raise StageError(
+                f"{kind.name.lower()}() has not run." if kind else "no stage has run. Call export() first."
+            )
+        return self.stages[kind or self.cur]
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        with undisturbed_process(verbose=True), borrowed(self.original_module):
+            yield
+
+    def _advance(self, stage: Stage, **arguments: Any) -> Self:
+        kind = stage.stage_type()
+        require_next(kind, self._done)
+        with self._isolated():
+            # The harness's quantizing stages edit the module, or put it in train mode.
+            is_edited = kind is StageType.QUANTIZE and not isinstance(stage, Step)
+            first = copy.deepcopy(self.original_module) if is_edited else self.original_module
+            stage.run(self.get_artifact() if self._done else first, **{"inputs": None, **arguments})
+        self.stages[kind], self.cur = stage, kind
+        self._done.append(kind)
+        return self
+
+    def _start(self) -> None:
+        require_tools(self.target)
+        with undisturbed_process(verbose=True):
+            self.target.start()
+
+    def _quantize(self, stage: Any, _: nn.Module) -> nn.Module:
+        precision = self.precision or choose_precision(self.target, Precision.INT8)
+        if not precision.is_quantized:
+            raise PtekitError(f"quantize() means nothing in {precision}. Give the Tester a quantized precision.")
+        samples = stage.calibration_samples
+        if stage.calibrate and samples is None:
+            made_up = self.generate_random_inputs()
+            samples = [self.example_inputs, *(next(made_up) for _ in range(_CALIBRATION_INPUTS))]
+            self._is_calibrated_broadly = True
+        graph = rewrite(self._captured.graph, self.target.rewrites(precision))
+        with self.target.quantizing():
+            quantizer = self.target.quantizer(precision, training=bool(stage.is_qat))
+            observed = prepare(graph, quantizer, training=bool(stage.is_qat))
+            for sample in samples if stage.calibrate else ():
+                observed(*fresh_copies(tensors_in(sample)))
+        self._graph, self._flat_from = convert(graph, observed, self.target, precision), 0
+        return self._graph.module
+
+    def _export(self, module: nn.Module) -> ExportedProgram:
+        if self._graph:
+            return self._graph.export()
+        return torch.export.export(module, self.example_inputs, dynamic_shapes=self.dynamic_shapes)
+
+    def _lower(self, edge_config: Any, etrecord: bool, program: ExportedProgram) -> Any:
+        captured = capture(from_program(program if program.example_inputs else self._with_example(program)))
+        plan = self._plan(captured)
+        options = LowerOptions(plan.precision, edge_config=edge_config, etrecord=etrecord)
+        self._lowering = self.target.lower(rewrite(captured.graph, plan.rewrites).export(), options)
+        self._flat_from = len(self._done) if self._flat_from is None else self._flat_from
+        return self._lowering.edge
+
+    def _partition(self, edge: Any) -> Any:
+        exported = self.get_artifact(StageType.EXPORT)
+        options = LowerOptions(self._plan(capture(from_program(exported))).precision)
+        with self.target.flow(copy.deepcopy(exported), options) as flow:
+            self._lowering = edge_steps.partition(flow, edge)
+        return self._lowering.edge
+
+    def _with_example(self, program: ExportedProgram) -> ExportedProgram:
+        program.example_inputs = self.get_artifact(StageType.EXPORT).example_inputs
+        return program
+
+    def _plan(self, captured: Captured) -> Plan:
+        plan = plan_for(captured, self.target, None if captured.precision else self.precision, None)
+        if plan.precision.is_quantized and not captured.precision:
+            raise StageError(f"{plan.precision} needs a quantized program. Call quantize() before export().")
+        if not self.target.partitions_without_sdk:
+            require_sdk(self.target)
+        return plan
+
+    def _trial(self, kind: StageType, reference: StageType | None, args: Any) -> Trial:
+        name = "the example" if args is self.example_inputs else "the test inputs"
+        expected, actual = self._run(reference, args), self._run(kind, args)
+        # A program that was not captured by us also returns the inputs that it writes into, first.
+        actual = actual[max(len(actual) - len(expected), 0) :]
+        if fault := mismatch(name, expected, actual, _names(expected)):
+            raise Mismatch(fault)
+        return Trial(name, tensors_in(args), expected, actual)
+
+    def _run(self, kind: StageType | None, args: Any) -> Tensors:
+        """Run a stage's artifact from its initial state, or with None the float model."""
+        args = args if isinstance(args, tuple | list) else (args,)
+        args = with_tensors(args, (x.detach().clone() for x in tensors_in(args)))
+        if kind is None:
+            return _call(self.original_module, args)
+        position, artifact = self._done.index(kind), self.get_artifact(kind)
+        is_flat = self._flat_from is not None and position >= self._flat_from
+        args = fresh_copies(tensors_in(args)) if is_flat else args
+        if isinstance(artifact, nn.Module):
+            return _call(artifact, args)
+        is_lowered = self._lowering and kind not in (StageType.EXPORT, StageType.TO_EDGE) and not _is_aten(artifact)
+        if is_lowered and self._lowering and self._lowering.stand_in:
+            return fresh_copies(self._lowering.stand_in(args))
+        if is_lowered and not self.target.evidence().is_of_the_file:
+            return self._run(StageType.EXPORT, with_tensors(self.example_inputs, tensors_in(args)))
+        if isinstance(artifact, exir.EdgeProgramManager) and is_lowered and self.target.evidence() is Evidence.EMULATED:
+            # The vendor's passes leave partitions that mean something else in PyTorch.
+            artifact = edge_steps.to_executorch(copy.deepcopy(artifact), inline_delegates=False)
+        if isinstance(artifact, exir.ExecutorchProgramManager | bytes):
+            return self._run_file(artifact if isinstance(artifact, bytes) else artifact.buffer, args, is_flat)
+        return _call(program_of(artifact).module(check_guards=False), args)
+
+    def _run_file(self, pte: bytes, args: Sequence[Any], is_flat: bool) -> Tensors:
+        if is_flat and self._lowering:
+            with closing(Session(pte, self.target)) as session:
+                return session.run(tuple(args))
+        # The test's own back end may be registered in this process alone.
+        self.target.start()
+        holder = self.stages[StageType.SERIALIZE] or harness.Serialize()
+        holder.buffer = pte
+        return fresh_copies(tensors_in(holder.run_artifact(tuple(args))))
+
+    def _require_agreement(self, trials: list[Trial], floats: list[Trial], tolerances: Tolerances) -> None:
+        program, names = self.get_artifact(StageType.EXPORT), _names(trials[0].expected)
+        excess = next(filter(None, (tolerances.excess(trial, program, names) for trial in trials)), None)
+        if excess is None:
+            return
+        # 1e-3 is too tight for fp16, or for one step of an integer. There the export's own gates decide.
+        precision = self.precision or self.target.precisions()[0]
+        if any(map(is_dequantize, program.graph.nodes)):
+            nearer = [against_the_nearer(own, trial.expected) for own, trial in zip(floats, trials, strict=True)]
+            is_excused = not faults(nearer, names, simulation_gate(self.target))
+        else:
+            is_excused = precision is Precision.FP16 and not faults(trials, names, float_gate(precision, Criteria()))
+        if tolerances.are_given or not is_excused:
+            raise Mismatch(excess)
+
+
+def _call(module: nn.Module, args: Sequence[Any]) -> Tensors:
+    with borrowed(module):
+        return fresh_copies(tensors_in(module(*args)))
+
+
+def _is_aten(artifact: Any) -> bool:
+    return isinstance(artifact, ExportedProgram)
+
+
+def _names(outputs: Tensors) -> list[str]:
+    return [f"output {index}" for index in range(len(outputs))]
+
+
+def _laid_out_like(x: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
+    order = example.dim_order()
+    return x.permute(order).contiguous().permute(*np.argsort(order).tolist()) if x.ndim > 1 else x
