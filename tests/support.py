@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch import nn
 
@@ -13,6 +14,7 @@ import ptekit
 from ptekit.capture import capture
 from ptekit.evidence import Evidence
 from ptekit.preprocess import ImageRecipe
+from ptekit.targets import find_target
 from ptekit.targets.xnnpack import Xnnpack
 from ptekit.upstream.runtime import stock_runtime
 
@@ -60,6 +62,30 @@ def captured(module, *args, dynamic_shapes=None, **kwargs):
 def on_stock_runtime(program, *inputs):
     loaded = stock_runtime().load_program(program.buffer)
     return loaded.load_method("forward").execute(inputs)
+
+
+def program_of(pte):
+    from executorch.exir._serialize import _deserialize_pte_binary
+
+    return _deserialize_pte_binary(pte).program
+
+
+def is_in_flatbuffer(pte, content):
+    """The extended header gives the flatbuffer's size. A file without one has no segments."""
+    return content in (pte[: int.from_bytes(pte[16:24], "little")] if pte[8:12] == b"eh00" else pte)
+
+
+def reasons(report):
+    return {op.operator: op.reason for op in report.delegation.on_cpu}
+
+
+def needs(target):
+    return pytest.mark.skipif(bool(target.missing_tools()), reason=target.missing_tools() or "")
+
+
+def on(*names):
+    """Parameters for a test on several targets, each skipped where it is not installed."""
+    return [pytest.param(name, marks=needs(find_target(name))) for name in names]
 
 
 def sqnr_db(expected, actual):
@@ -115,6 +141,21 @@ class Faulty(Xnnpack):
 class CrashingCompiler(Xnnpack):
     def lower(self, program, options):
         os.abort()
+
+
+class AllergicCompiler(Xnnpack):
+    """Dies on any partition that holds a sigmoid."""
+
+    def lower(self, program, options):
+        from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+
+        stock = XnnpackBackend.preprocess
+
+        def preprocess(partition, specs):
+            return os.abort() if "aten.sigmoid" in str(partition.graph) else stock(partition, specs)
+
+        with patch.object(XnnpackBackend, "preprocess", preprocess):
+            return super().lower(program, options)
 
 
 class HangingCompiler(Xnnpack):

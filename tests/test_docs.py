@@ -19,6 +19,10 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch):
     assert ptekit.check("model.pte").evidence == "ran"
 
 
+def test_the_testers_example_runs():
+    exec(code_block("docs/tester.md", "python"), {})
+
+
 def test_the_documented_plan_opens():
     assert ptekit.Plan.from_json(code_block("docs/reference.md", "json")).keep_float[0].module == "fc"
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ptekit.errors import PtekitError, explained
+from ptekit.integer_io import IntegerIo
 from ptekit.lowering.compiler import compile_archive, try_archive
 from ptekit.report import Delegation
 from ptekit.runtime import host
@@ -53,7 +54,8 @@ def lower(archive: bytes, target: Target, options: LowerOptions) -> Lowered:
 
 def compiles(archive: bytes, target: Target, options: LowerOptions, withheld: Collection[int]) -> bool:
     """Tell whether the vendor's compiler gets through with these operations on the CPU as well."""
-    trial = replace(options, on_cpu={**options.on_cpu, **dict.fromkeys(withheld, "")}, etrecord=False)
+    on_cpu = {**options.on_cpu, **dict.fromkeys(withheld, "")}
+    trial = replace(options, on_cpu=on_cpu, etrecord=False, integer_io=IntegerIo())
     try:
         shared_worker(target.sdk_python).call(f"lowering for {target}", try_archive, archive, target, trial)
     except WorkerError as error:

@@ -52,8 +52,9 @@ def _operations(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _only_marks_types(node: fx.Node) -> bool:
-    """Inside a delegate, that is all that conversions do, and whatever prepares their scales."""
-    return is_conversion(node) or all(is_conversion(user) and user.args[0] is not node for user in node.users)
+    """Inside a delegate, that is all that conversions and casts do, and whatever prepares their scales."""
+    is_scale = all(is_conversion(user) and user.args[0] is not node for user in node.users)
+    return is_conversion(node) or is_scale or operator_name(node) == "aten::to"
 
 
 def _work(node: fx.Node) -> int:

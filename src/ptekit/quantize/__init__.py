@@ -17,6 +17,7 @@ from ptekit.nodes import is_dequantize, restore_origins
 from ptekit.precision import Precision
 from ptekit.quantize.bias import make_room_for_biases
 from ptekit.quantize.hiding import hide, reveal
+from ptekit.rewrites.editing import constant_value
 from ptekit.targets.base import Target
 from ptekit.tensors import Tensors, fresh_copies
 
@@ -42,7 +43,7 @@ def quantize(
     keep_float: Collection[int] = (),
 ) -> Graph:
     """`keep_float` names operations by their origin marks."""
-    with explained(f"{precision} quantization failed", "Use another precision."), target.quantizing():
+    with explained(f"{precision} quantization failed", "Use another precision."), target.in_process():
         observed = prepare(graph, quantizer or target.quantizer(precision), keep_float)
         for inputs in calibration:
             observed(*fresh_copies(inputs))
@@ -64,11 +65,18 @@ def prepare(
     return observed
 
 
+def observe_weights(observed: fx.GraphModule) -> None:
+    """For a graph that is converted with no calibration at all."""
+    for node in observed.graph.find_nodes(op="call_module"):
+        if (weight := constant_value(observed, node.args[0])) is not None:
+            observed.get_submodule(node.target)(weight)
+
+
 def convert(graph: Graph, observed: fx.GraphModule, target: Target, precision: Precision) -> Graph:
     """Use up what `prepare` made of `graph`."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
-    with explained(f"{precision} quantization failed", "Use another precision."), target.quantizing():
+    with explained(f"{precision} quantization failed", "Use another precision."), target.in_process():
         for name in graph.state:
             getattr(observed, name).copy_(getattr(graph.module, name))
         make_room_for_biases(observed)

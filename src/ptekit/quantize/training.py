@@ -53,7 +53,7 @@ def prepare_qat(
 
 def trainable(graph: Graph, target: Target, precision: Precision) -> Graph:
     """Batch norm is already folded, with its running statistics, so training sees the very weights that get rounded."""
-    with explained(f"{target} cannot train in {precision}", "Use another precision."), target.quantizing():
+    with explained(f"{target} cannot train in {precision}", "Use another precision."), target.in_process():
         module = prepare(graph, target.quantizer(precision, training=True), training=True)
     for node in module.graph.find_nodes(op="get_attr"):
         value = getattr(module, node.target)

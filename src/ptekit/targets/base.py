@@ -96,8 +96,8 @@ class Target(ABC):
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return COMMON_REWRITES
 
-    def quantizing(self) -> AbstractContextManager[None]:
-        """Surround all use of the target's quantizer, ours or the user's, with whatever it needs."""
+    def in_process(self) -> AbstractContextManager[None]:
+        """Surround all use of the vendor's Python code in the caller's process, such as its quantizer."""
         return nullcontext()
 
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:

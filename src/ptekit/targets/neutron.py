@@ -55,7 +55,7 @@ class Neutron(Target):
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return (*COMMON_REWRITES, "bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
 
-    def quantizing(self) -> AbstractContextManager[None]:
+    def in_process(self) -> AbstractContextManager[None]:
         from ptekit.upstream.neutron import sdk_or_chip_facts
 
         return sdk_or_chip_facts()

@@ -81,7 +81,7 @@ class Qnn(Target):
         attention = ("bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
         return (*COMMON_REWRITES, *(attention if precision.needs_calibration else ()))
 
-    def quantizing(self) -> AbstractContextManager[None]:
+    def in_process(self) -> AbstractContextManager[None]:
         from ptekit.upstream.qnn import contained_side_effects
 
         return contained_side_effects()

@@ -36,16 +36,16 @@ class Xnnpack(Target):
 
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
-        from torchao.quantization.pt2e import PerChannelMinMaxObserver
+        from torchao.quantization import pt2e
 
         config = xnnpack.get_symmetric_quantization_config(
             is_per_channel=True, is_qat=training, is_dynamic=precision is Precision.INT8_DYNAMIC
         )
         # The stock floor of 2**-12 on a scale leaves a channel of small weights only a few of its 255 levels.
-        observer = config.weight.observer_or_fake_quant_ctr if training else PerChannelMinMaxObserver
-        config = replace(
-            config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer.with_args(eps=2**-20))
-        )
+        observer = pt2e.PerChannelMinMaxObserver.with_args(eps=2**-20)
+        if training:
+            observer = pt2e.FakeQuantize.with_args(observer=pt2e.MovingAveragePerChannelMinMaxObserver, eps=2**-20)
+        config = replace(config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer))
         return xnnpack.XNNPACKQuantizer().set_global(config).set_filter_function(lambda node: not _stays_float(node))
 
     @contextmanager

@@ -32,7 +32,7 @@ from ptekit.nodes import is_dequantize
 from ptekit.plan import Plan
 from ptekit.planning import plan_for
 from ptekit.precision import Precision
-from ptekit.quantize import convert, prepare
+from ptekit.quantize import convert, observe_weights, prepare
 from ptekit.rewrites import rewrite
 from ptekit.runtime.session import Session
 from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_sdk, require_tools
@@ -82,8 +82,7 @@ class Tester(Harness):  # type: ignore[misc]
         stage = quantize_stage or harness.Quantize()
         if type(stage) is harness.Quantize and stage.quantizer is None:
             return self._advance(Step(StageType.QUANTIZE, partial(self._quantize, stage)))
-        with self.target.quantizing():
-            return self._advance(stage, inputs=self.example_inputs)
+        return self._advance(stage, inputs=self.example_inputs)
 
     def export(self, export_stage: Any = None) -> Self:
         inputs = self._graph.example if self._graph else self.example_inputs
@@ -182,7 +181,7 @@ class Tester(Harness):  # type: ignore[misc]
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
-        with undisturbed_process(verbose=True), borrowed(self.original_module):
+        with undisturbed_process(verbose=True), self.target.in_process(), borrowed(self.original_module):
             yield
 
     def _advance(self, stage: Stage, **arguments: Any) -> Self:
@@ -212,11 +211,11 @@ class Tester(Harness):  # type: ignore[misc]
             samples = [self.example_inputs, *(next(made_up) for _ in range(_CALIBRATION_INPUTS))]
             self._is_calibrated_broadly = True
         graph = rewrite(self._captured.graph, self.target.rewrites(precision))
-        with self.target.quantizing():
-            quantizer = self.target.quantizer(precision, training=bool(stage.is_qat))
-            observed = prepare(graph, quantizer, training=bool(stage.is_qat))
-            for sample in samples if stage.calibrate else ():
-                observed(*fresh_copies(tensors_in(sample)))
+        quantizer = self.target.quantizer(precision, training=bool(stage.is_qat))
+        observed = prepare(graph, quantizer, training=bool(stage.is_qat))
+        observe_weights(observed)
+        for sample in samples if stage.calibrate else ():
+            observed(*fresh_copies(tensors_in(sample)))
         self._graph, self._flat_from = convert(graph, observed, self.target, precision), 0
         return self._graph.module
 

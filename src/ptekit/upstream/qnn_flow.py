@@ -74,6 +74,7 @@ def _retype_ends(program: ExportedProgram) -> None:
         for node in (node for node in inputs if tag in node.meta):
             with inner.graph.inserting_after(inputs[-1]):
                 as_float = inner.graph.call_function(cast, (node, torch.float32))
+            as_float.meta["val"] = node.meta["val"]
             node.replace_all_uses_with(as_float, lambda user, own=as_float: user is not own)
         for node, spec in zip(output.args[0], inner.graph_signature.output_specs, strict=True):
             if tag in node.meta:

@@ -19,6 +19,7 @@ from ptekit.verify.rounding import with_rounding_loss
 _FEW_SAMPLES = 30
 _CHANNEL_ALLOWANCE_DB = 17
 _MOST_LOST_SHARE = 0.1
+_TINY = 1e-5
 
 
 class Judge:
@@ -57,6 +58,8 @@ class Judge:
             advice = f"Use {other}, or accept the error with --min-sqnr."
             if subject.precision is Precision.FP32:
                 advice = "Look for randomness, branches on sizes or state outside buffers, or try another target."
+            elif all(x.abs().max() < _TINY for x in trials[0].expected if x.is_floating_point() and x.numel()):
+                advice = f"The outputs are below {_TINY:g}, where float16 runs out of digits. Are the weights trained?"
             yield f"Against the eager model, {'; '.join(found[:3])}.\n  {advice}"
         elif min(self._sqnr_db) < gate.min_db:
             self._notes.append("An output is below the SQNR gate, but eager itself loses about as much to rounding.")
@@ -64,7 +67,7 @@ class Judge:
     def _quantized_failures(self) -> Iterator[str]:
         if self._is_on_noise:
             self._notes.append("The data was made up, so accuracy was not judged. Use real data before you ship this.")
-            if not self._seen.simulated:
+            if not self._seen.simulated and self._subject.lowered_graph is None:
                 yield "Made-up data shows nothing about a quantized file that was exported earlier. Pass real data."
         else:
             yield from self._budget_failures()

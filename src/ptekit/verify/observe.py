@@ -24,7 +24,7 @@ from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import Scoreboard
 from ptekit.verify.compare import Meter, Trial, mismatch
 from ptekit.verify.probes import probes
-from ptekit.verify.rounding import InFloat16
+from ptekit.verify.simulation import simulator
 from ptekit.worker import WorkerError
 
 _FRESH_INPUTS = 3
@@ -75,17 +75,14 @@ class Observations:
         self._eager = stack.enter_context(running(FlatModule(subject.captured.model), copy_weights=True))
         self._simulate: Runner | None = None
         self._run: Runner
+        if graph and self._evidence is Evidence.SIMULATED:
+            self._run = stack.enter_context(running(simulator(graph, subject.precision)))
+            return None
         if subject.captured.precision:
             # Here eager is the simulation, and the yardstick needs a float model in its place.
-            self._simulate = stack.enter_context(running(without_rounding(graph or subject.captured.graph).module))
-        elif graph and subject.precision.is_quantized:
-            self._simulate = stack.enter_context(running(graph.fork().module))
-        if graph and self._evidence is Evidence.SIMULATED:
-            module = graph.fork().module
-            self._run = stack.enter_context(
-                running(InFloat16(module) if subject.precision is Precision.FP16 else module)
-            )
-            return None
+            graph = without_rounding(graph or subject.captured.graph)
+        if graph and subject.precision.is_quantized:
+            self._simulate = stack.enter_context(running(simulator(graph, subject.precision)))
         session = stack.enter_context(closing(Session(subject.pte, subject.target)))
         self._run = lambda inputs: subject.integer_io.decode(session.run(subject.integer_io.encode(inputs)))
         return session

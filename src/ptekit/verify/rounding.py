@@ -1,4 +1,4 @@
-"""Run a graph in another float type: in float64 to measure what it loses to rounding, or in float16 as an NPU would."""
+"""Measure what the model itself loses to rounding, by running its captured graph again in float64."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
 from ptekit.capture.graph import Graph
@@ -52,28 +52,6 @@ def _shifted(expected: Tensor, rounded: Tensor, exact: Tensor) -> Tensor:
     return (
         expected + (exact - rounded) if expected.is_floating_point() else torch.where(exact == rounded, expected, exact)
     )
-
-
-class InFloat16(nn.Module):
-    """Rounds every weight and result to float16, with sums in float32."""
-
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *inputs: Tensor) -> Any:
-        return _Narrowing(self.module).run(*inputs)
-
-
-class _Narrowing(fx.Interpreter):
-    def run_node(self, n: fx.Node) -> Any:
-        value = super().run_node(n)
-        is_state = any(user.target is torch.ops.aten.copy_.default and user.args[0] is n for user in n.users)
-        return value if is_state else map_aggregate(value, _narrowed)
-
-
-def _narrowed(value: Any) -> Any:
-    return value.half().float() if isinstance(value, Tensor) and value.dtype == torch.float32 else value
 
 
 class _InFloat64(fx.Interpreter):
