@@ -24,7 +24,8 @@ def test_help_and_targets_import_nothing_heavy(cli):
 def test_targets_as_json(cli):
     targets = {entry["name"]: entry for entry in json.loads(cli("targets", "--json").stdout)["targets"]}
     assert targets["xnnpack"]["installed"] and "int8-dynamic" in targets["xnnpack"]["precisions"]
-    assert targets["qnn"]["chips"]["SM8650"] == ["fp16", "int8"]
+    assert targets["qnn"]["chips"]["SM8650"][:2] == ["fp16", "a16w16"] and len(targets["qnn"]["chips"]) == 25
+    assert all("never" in targets[name]["tested"] for name in ("qnn", "neutron", "neuropilot"))
 
 
 def test_export_run_and_check_a_text_model(cli, text_model, tmp_path):

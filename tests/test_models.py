@@ -1,5 +1,6 @@
 import json
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from ptekit.models import load_model
 from ptekit.models.shapes import parse_shapes
 from ptekit.preprocess import ImageRecipe
 from ptekit.signature import TensorSpec
+from ptekit.tensors import tensors_in
 
 FACTORY = """
 import torch, ptekit
@@ -91,6 +93,26 @@ def test_an_exported_program_keeps_its_dynamic_shapes(tmp_path):
 
 def test_executorchs_examples():
     assert ptekit.export("example:add_mul").report.model == "example:add_mul"
+
+
+@pytest.mark.parametrize("name", ["example:mv2", "example:mv3", "example:dl3", "example:ic3", "torchvision:mnasnet0_5"])
+def test_random_weights_need_no_download_and_give_outputs_that_float16_can_hold(name, monkeypatch):
+    monkeypatch.setattr("torch.hub.download_url_to_file", None)
+    monkeypatch.setattr("torch.hub.get_dir", None)
+    with torch.no_grad():
+        model = load_model(name, weights="random")
+        assert 1e-3 < tensors_in(model.module.eval()(*model.args))[0].std() < 1e3
+
+
+def test_random_weights_are_the_same_each_time():
+    first, second = (load_model("example:resnet8", weights="random").module.state_dict() for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
+def test_an_example_names_the_package_that_it_lacks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchsr", None)
+    with pytest.raises(ptekit.PtekitError, match="needs the Python module torchsr"):
+        ptekit.export("example:edsr")
 
 
 @pytest.mark.parametrize(

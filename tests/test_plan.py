@@ -48,6 +48,15 @@ def test_a_plan_and_other_options_may_not_disagree():
         ptekit.export(mlp(), plan=plan, precision="fp32")
 
 
+def test_a_report_and_plan_without_the_optional_fields_open():
+    plan = {"target": "xnnpack", "precision": "fp32", "fingerprint": "0", "rewrites": [], "keep_float": []}
+    report = {"version": 1, "model": "m", "target": "xnnpack", "precision": "fp32", "size_bytes": 1, "inputs": []}
+    report |= {"delegation": {"partitions": 1, "delegated": 1, "on_cpu": []}, "check": {"evidence": "ran"}}
+    opened = ptekit.Report.from_json(json.dumps(report | {"plan": plan, "notes": [], "seconds": {}}))
+    assert (opened.plan.keep_on_cpu, opened.check.passed, opened.dry_run) == ((), True, False)
+    assert ptekit.Report.from_json(opened.to_json()) == opened
+
+
 def test_nodes_are_named_by_module_call_operator_and_ordinal():
     class Twice(nn.Module):
         def __init__(self):

@@ -43,9 +43,10 @@ def make_mask(kind, shape):
     kind=st.sampled_from([None, "causal", "bool", "inf", "min"]),
     scale=st.sampled_from([None, 1.0, 0.3]),
     scores_per_group=st.sampled_from([1, 20, 1 << 18]),
+    is_bounded=st.booleans(),
     data=st.data(),
 )
-def test_attention_equals_eager(monkeypatch, batch, heads, lengths, kind, scale, scores_per_group, data):
+def test_attention_equals_eager(monkeypatch, batch, heads, lengths, kind, scale, scores_per_group, is_bounded, data):
     monkeypatch.setattr(attention, "SCORES_PER_GROUP", scores_per_group)
     inputs = [torch.randn(*batch, heads[0], lengths[0], 4)]
     inputs += [torch.randn(*batch, heads[1], lengths[1], width) for width in (4, 3)]
@@ -54,8 +55,14 @@ def test_attention_equals_eager(monkeypatch, batch, heads, lengths, kind, scale,
         inputs.append(make_mask(kind, shape[data.draw(st.integers(0, len(shape) - 2)) :]))
     options = {"is_causal": kind == "causal", "scale": scale, "enable_gqa": heads[0] != heads[1]}
     module = Function(lambda *tensors: scaled_dot_product_attention(*tensors, **options))
-    operators, _ = rewritten(module, inputs, *Xnnpack().rewrites(Precision.FP32))
-    assert "aten::scaled_dot_product_attention" not in operators
+    names = ["bounded_attention"] if is_bounded else Xnnpack().rewrites(Precision.FP32)
+    assert "aten::scaled_dot_product_attention" not in rewritten(module, inputs, *names)[0]
+
+
+def test_only_a_clip_from_0_to_6_becomes_relu6():
+    module = Function(lambda x: (nn.functional.hardtanh(x, 0, 6), x.clamp(0, 6), x.clamp(0, 5), x.clamp(min=0)))
+    operators, _ = rewritten(module, [9 * torch.randn(50)], "hardtanh_to_relu6")
+    assert operators == ["aten::relu6"] * 2 + ["aten::clamp"] * 2
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from support import Faulty, Function, convnet, mlp, on
@@ -5,13 +7,9 @@ from torch import nn
 from torch.export import Dim
 
 import ptekit
+from ptekit import testing
 from ptekit.targets import find_target
-from ptekit.upstream.runtime import stock_runtime
-
-stock_runtime()  # Before anything that loads the quantized kernels.
-
-from ptekit import testing  # noqa: E402
-from ptekit.testing import StageType, Tester  # noqa: E402
+from ptekit.testing import StageType, Tester
 
 DELEGATE = "torch.ops.higher_order.executorch_call_delegate"
 EDGE_RELU = "executorch_exir_dialects_edge__ops_aten_relu_default"
@@ -66,6 +64,17 @@ def test_int8(target, is_in_two_steps):
         tester.to_executorch().serialize().run_method_and_compare_outputs(num_runs=2)
 
 
+@pytest.mark.parametrize("target", on("qnn:SM8650"))
+def test_qnn_is_lowered_in_this_process_without_a_download(target, monkeypatch):
+    from executorch.backends.qualcomm.utils import qnn_sdk_setup
+
+    monkeypatch.setattr(qnn_sdk_setup, "_install_qnn_sdk", pytest.fail)
+    monkeypatch.setattr(qnn_sdk_setup, "_sdk_ready", False)
+    environment = dict(os.environ)
+    Tester(mlp(), ROW, target=target).export().to_edge_transform_and_lower().check([DELEGATE])
+    assert dict(os.environ) == environment
+
+
 def test_neuropilot_goes_as_far_as_its_sdk_allows():
     tester = Tester(convnet(), IMAGE, target="neuropilot:mt6991", precision="a16w8").quantize().export()
     tester.run_method_and_compare_outputs(min_sqnr=35)
@@ -99,7 +108,9 @@ def test_the_harnesss_partitioning_stages():
         tester.run_method_and_compare_outputs()
     for skips in (False, True):
         stage = testing.ToEdgeTransformAndLower(edge_compile_config=EdgeCompileConfig(_skip_dim_order=skips))
-        exported().to_edge_transform_and_lower(stage).check_not([EDGE_RELU]).check_count({"ops_dim_order_ops": 1 - skips})
+        exported().to_edge_transform_and_lower(stage).check_not([EDGE_RELU]).check_count(
+            {"ops_dim_order_ops": 1 - skips}
+        )
 
 
 def test_the_harness_still_forgets_partitioners():

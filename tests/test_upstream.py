@@ -2,15 +2,20 @@
 
 import inspect
 import platform
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Function, StockPartitioner, convnet
+from support import Function, StockPartitioner, convnet, mlp, needs
 from torch import nn
 from torch.export import Dim
 
 import ptekit
+from ptekit.targets.neuropilot import Neuropilot
+from ptekit.targets.neutron import Neutron
+from ptekit.targets.qnn import Qnn
 from ptekit.upstream.runtime import stock_runtime
 from ptekit.worker import shared_worker
 
@@ -101,6 +106,49 @@ def test_partitioners_still_return_no_reasons():
     from executorch.exir.backend.partitioner import PartitionResult
 
     assert list(inspect.signature(PartitionResult).parameters) == ["tagged_exported_program", "partition_tags"]
+
+
+def test_xnnpacks_partitioner_still_cannot_skip_a_node():
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+    assert list(inspect.signature(XnnpackPartitioner).parameters) == [
+        *("configs", "config_precisions", "per_op_mode", "verbose", "kwargs")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("target", "module", "complaint"),
+    [(Neutron(), "nxp.quantizer.neutron_quantizer", "SDK not found"), (Neuropilot(), "mediatek.quantizer", "mtk_")],
+)
+def test_a_quantizer_still_cannot_be_imported_without_its_sdk(target, module, complaint):
+    if not target.missing_sdk():
+        pytest.skip("the SDK is installed")
+    command = [sys.executable, "-c", f"import executorch.backends.{module}"]
+    assert complaint in subprocess.run(command, capture_output=True, text=True).stderr
+
+
+def test_neutrons_quantizer_still_marks_integers():
+    with Neutron().in_process():
+        stock = type(quantizer := Neutron("imxrt700").quantizer("int8")).__base__
+    graph = torch.export.export(nn.Embedding(9, 4), (torch.tensor([1]),)).module()
+    (ids,) = stock(quantizer.neutron_target_spec).annotate(graph).graph.find_nodes(op="placeholder")
+    assert ids.meta["quantization_annotation"].output_qspec is not None
+
+
+@needs(Qnn())
+def test_qnn_still_takes_no_partitioner_and_shares_one_block_size():
+    with Qnn().in_process():
+        from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
+        from executorch.backends.qualcomm.utils.utils import to_edge_transform_and_lower_to_qnn
+
+        quantizer = QnnQuantizer()
+    assert not any("partitioner" in name for name in inspect.signature(to_edge_transform_and_lower_to_qnn).parameters)
+    quantizer.set_default_quant_config(QuantDtype.use_16a4w_block)
+    quantizer.set_block_size_map({"linear": (1, 16), "linear_1": (1, 32)})
+    graph = quantizer.annotate(torch.export.export(mlp(), (torch.ones(1, 16),)).module()).graph
+    first = graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)[0]
+    weight = first.meta["quantization_annotation"].input_qspec_map[first.args[1]]
+    assert weight.observer_or_fake_quant_ctr.p.keywords["block_size"] == (1, 32)
 
 
 def test_qnn_still_downloads_its_sdk_and_changes_the_process(monkeypatch):

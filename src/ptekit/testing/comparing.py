@@ -10,7 +10,12 @@ from torch.export import ExportedProgram
 
 from ptekit.errors import CheckError
 from ptekit.nodes import is_dequantize
-from ptekit.verify.compare import Meter, Trial
+from ptekit.precision import Precision
+from ptekit.targets.base import Target
+from ptekit.tensors import Tensors
+from ptekit.verify.compare import Meter, Trial, faults
+from ptekit.verify.gates import Criteria, float_gate, simulation_gate
+from ptekit.verify.judge import against_the_nearer
 
 DEFAULT_TOLERANCE = 1e-3
 
@@ -41,17 +46,44 @@ class Tolerances:
         return None
 
 
-def shortfall(trials: Sequence[Trial], names: Sequence[str], least_db: float) -> str | None:
+def require_agreement(
+    trials: Sequence[Trial],
+    floats: Sequence[Trial],
+    program: ExportedProgram,
+    tolerances: Tolerances,
+    target: Target,
+    precision: Precision,
+) -> None:
+    """`trials` expect what `program` gives, and `floats` what the float model gives on the same inputs."""
+    names = output_names(trials[0].expected)
+    excess = next(filter(None, (tolerances.excess(trial, program, names) for trial in trials)), None)
+    if excess is None:
+        return
+    # 1e-3 is too tight for fp16, or for one step of an integer. There the export's own gates decide.
+    if any(map(is_dequantize, program.graph.nodes)):
+        nearer = [against_the_nearer(own, trial.expected) for own, trial in zip(floats, trials, strict=True)]
+        is_excused = not faults(nearer, names, simulation_gate(target))
+    else:
+        is_excused = precision is Precision.FP16 and not faults(trials, names, float_gate(precision, Criteria()))
+    if tolerances.are_given or not is_excused:
+        raise Mismatch(excess)
+
+
+def require_sqnr(floats: Sequence[Trial], min_sqnr: float | None) -> None:
+    names, least_db = output_names(floats[0].expected), Criteria(min_sqnr=min_sqnr).least_db(Precision.INT8)
     meter = Meter(len(names))
-    for trial in trials:
+    for trial in floats:
         meter.add(trial.expected, trial.actual)
     db, name = min(zip(meter.sqnr_db(), names, strict=True))
-    if db >= least_db:
-        return None
-    return (
-        f"{name} reaches {db:.1f} dB against the float model, and needs {least_db:g}.\n"
-        "  Calibrate on samples like the inputs, use a wider precision, or pass a lower min_sqnr."
-    )
+    if db < least_db:
+        raise Mismatch(
+            f"{name} reaches {db:.1f} dB against the float model, and needs {least_db:g}.\n"
+            "  Calibrate on samples like the inputs, use a wider precision, or pass a lower min_sqnr."
+        )
+
+
+def output_names(outputs: Tensors) -> list[str]:
+    return [f"output {index}" for index in range(len(outputs))]
 
 
 def _output_step(program: ExportedProgram) -> float:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from executorch.backends.test.harness.stages import Stage, StageType
@@ -68,9 +67,6 @@ class Step(Stage):  # type: ignore[misc]
 
     def artifact_str(self) -> Any:
         return self.graph_module if isinstance(self._artifact, fx.GraphModule) else program_of(self._artifact)
-
-    def dump_artifact(self, path_to_dump: str | Path | None) -> None:
-        super().dump_artifact(path_to_dump and str(path_to_dump))
 
 
 def program_of(artifact: Any) -> ExportedProgram:

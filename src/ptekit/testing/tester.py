@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Self
@@ -23,28 +23,24 @@ from ptekit.capture import Captured, capture
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
-from ptekit.evidence import Evidence
 from ptekit.isolation import borrowed, running, undisturbed_process
 from ptekit.lowering import edge as edge_steps
 from ptekit.models.exported import from_program
 from ptekit.models.model import Model
-from ptekit.nodes import is_dequantize
 from ptekit.plan import Plan
 from ptekit.planning import plan_for
 from ptekit.precision import Precision
 from ptekit.quantize import convert, observe_weights, prepare
 from ptekit.rewrites import rewrite
-from ptekit.runtime.session import Session
 from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_sdk, require_tools
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Lowering, LowerOptions
 from ptekit.tensors import Tensors, fresh_copies, tensors_in, with_tensors
-from ptekit.testing.comparing import Mismatch, Tolerances, shortfall
-from ptekit.testing.stages import StageError, Step, program_of, require_next
+from ptekit.testing.artifacts import call, run_stage
+from ptekit.testing.comparing import Mismatch, Tolerances, output_names, require_agreement, require_sqnr
+from ptekit.testing.stages import StageError, Step, require_next
 from ptekit.upstream.harness import edge_config_of, partitioners_of
-from ptekit.verify.compare import Trial, faults, mismatch
-from ptekit.verify.gates import Criteria, float_gate, simulation_gate
-from ptekit.verify.judge import against_the_nearer
+from ptekit.verify.compare import Trial, mismatch
 from ptekit.verify.probes import random_inputs
 
 _CALIBRATION_INPUTS = 16
@@ -74,6 +70,7 @@ class Tester(Harness):  # type: ignore[misc]
         """How many stages came before the first whose program takes and gives flat tensors."""
         self._graph: Graph | None = None
         self._lowering: Lowering | None = None
+        self._lowered_from: int | None = None
         self._is_calibrated_broadly = False
         self._rng = np.random.default_rng(0)
 
@@ -158,14 +155,13 @@ class Tester(Harness):  # type: ignore[misc]
                     statistics_callback(ErrorStatistics.from_tensors(actual, expected))  # type: ignore[misc]
             floats = [replace(trial, expected=self._run(None, args)) for trial, args in zip(trials, cases, strict=True)]
             if reference is StageType.EXPORT:
-                self._require_agreement(trials, floats, tolerances)
+                precision = self.precision or self.target.precisions()[0]
+                require_agreement(trials, floats, self.get_artifact(reference), tolerances, self.target, precision)
             if StageType.QUANTIZE in self._done or min_sqnr is not None:
                 # Made-up inputs may lie outside ranges that came from the tester's own few samples.
                 judged = floats if inputs is not None or self._is_calibrated_broadly else []
                 judged += [self._trial(kind, None, self.example_inputs)] if inputs is None else []
-                least_db = Criteria(min_sqnr=min_sqnr).least_db(Precision.INT8)
-                if fault := shortfall(judged, _names(judged[0].expected), least_db):
-                    raise Mismatch(fault)
+                require_sqnr(judged, min_sqnr)
         return self
 
     @cached_property
@@ -229,6 +225,7 @@ class Tester(Harness):  # type: ignore[misc]
         plan = self._plan(captured)
         options = LowerOptions(plan.precision, edge_config=edge_config, etrecord=etrecord)
         self._lowering = self.target.lower(rewrite(captured.graph, plan.rewrites).export(), options)
+        self._lowered_from = len(self._done)
         self._flat_from = len(self._done) if self._flat_from is None else self._flat_from
         return self._lowering.edge
 
@@ -236,7 +233,7 @@ class Tester(Harness):  # type: ignore[misc]
         exported = self.get_artifact(StageType.EXPORT)
         options = LowerOptions(self._plan(capture(from_program(exported))).precision)
         with self.target.flow(copy.deepcopy(exported), options) as flow:
-            self._lowering = edge_steps.partition(flow, edge)
+            self._lowering, self._lowered_from = edge_steps.partition(flow, edge), len(self._done)
         return self._lowering.edge
 
     def _with_example(self, program: ExportedProgram) -> ExportedProgram:
@@ -256,7 +253,7 @@ class Tester(Harness):  # type: ignore[misc]
         expected, actual = self._run(reference, args), self._run(kind, args)
         # A program that was not captured by us also returns the inputs that it writes into, first.
         actual = actual[max(len(actual) - len(expected), 0) :]
-        if fault := mismatch(name, expected, actual, _names(expected)):
+        if fault := mismatch(name, expected, actual, output_names(expected)):
             raise Mismatch(fault)
         return Trial(name, tensors_in(args), expected, actual)
 
@@ -265,61 +262,14 @@ class Tester(Harness):  # type: ignore[misc]
         args = args if isinstance(args, tuple | list) else (args,)
         args = with_tensors(args, (x.detach().clone() for x in tensors_in(args)))
         if kind is None:
-            return _call(self.original_module, args)
-        position, artifact = self._done.index(kind), self.get_artifact(kind)
+            return call(self.original_module, args)
+        position = len(self._done) - 1 - self._done[::-1].index(kind)
         is_flat = self._flat_from is not None and position >= self._flat_from
         args = fresh_copies(tensors_in(args)) if is_flat else args
-        if isinstance(artifact, nn.Module):
-            return _call(artifact, args)
-        is_lowered = self._lowering and kind not in (StageType.EXPORT, StageType.TO_EDGE) and not _is_aten(artifact)
-        if is_lowered and self._lowering and self._lowering.stand_in:
-            return fresh_copies(self._lowering.stand_in(args))
-        if is_lowered and not self.target.evidence().is_of_the_file:
+        lowering = self._lowering if self._lowered_from is not None and position >= self._lowered_from else None
+        if lowering and not lowering.stand_in and not self.target.evidence().is_of_the_file:
             return self._run(StageType.EXPORT, with_tensors(self.example_inputs, tensors_in(args)))
-        if isinstance(artifact, exir.EdgeProgramManager) and is_lowered and self.target.evidence() is Evidence.EMULATED:
-            # The vendor's passes leave partitions that mean something else in PyTorch.
-            artifact = edge_steps.to_executorch(copy.deepcopy(artifact), inline_delegates=False)
-        if isinstance(artifact, exir.ExecutorchProgramManager | bytes):
-            return self._run_file(artifact if isinstance(artifact, bytes) else artifact.buffer, args, is_flat)
-        return _call(program_of(artifact).module(check_guards=False), args)
-
-    def _run_file(self, pte: bytes, args: Sequence[Any], is_flat: bool) -> Tensors:
-        if is_flat and self._lowering:
-            with closing(Session(pte, self.target)) as session:
-                return session.run(tuple(args))
-        # The test's own back end may be registered in this process alone.
-        self.target.start()
-        holder = self.stages[StageType.SERIALIZE] or harness.Serialize()
-        holder.buffer = pte
-        return fresh_copies(tensors_in(holder.run_artifact(tuple(args))))
-
-    def _require_agreement(self, trials: list[Trial], floats: list[Trial], tolerances: Tolerances) -> None:
-        program, names = self.get_artifact(StageType.EXPORT), _names(trials[0].expected)
-        excess = next(filter(None, (tolerances.excess(trial, program, names) for trial in trials)), None)
-        if excess is None:
-            return
-        # 1e-3 is too tight for fp16, or for one step of an integer. There the export's own gates decide.
-        precision = self.precision or self.target.precisions()[0]
-        if any(map(is_dequantize, program.graph.nodes)):
-            nearer = [against_the_nearer(own, trial.expected) for own, trial in zip(floats, trials, strict=True)]
-            is_excused = not faults(nearer, names, simulation_gate(self.target))
-        else:
-            is_excused = precision is Precision.FP16 and not faults(trials, names, float_gate(precision, Criteria()))
-        if tolerances.are_given or not is_excused:
-            raise Mismatch(excess)
-
-
-def _call(module: nn.Module, args: Sequence[Any]) -> Tensors:
-    with borrowed(module):
-        return fresh_copies(tensors_in(module(*args)))
-
-
-def _is_aten(artifact: Any) -> bool:
-    return isinstance(artifact, ExportedProgram)
-
-
-def _names(outputs: Tensors) -> list[str]:
-    return [f"output {index}" for index in range(len(outputs))]
+        return run_stage(self._stage(kind), args, self.target, lowering, is_flat=is_flat)
 
 
 def _laid_out_like(x: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
