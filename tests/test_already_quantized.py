@@ -58,6 +58,13 @@ def test_a_wrong_file_of_a_quantized_model_is_caught(fault):
         ptekit.export(model, (x,), target=Faulty(fault=fault))
 
 
+@pytest.mark.parametrize("target", on("xnnpack", "neutron:imxrt700"))
+def test_a_layer_that_is_called_twice_gets_a_bias_for_each_scale(target):
+    model, data = Function(lambda x, fc: fc(9 * fc(x)), fc=nn.Linear(8, 8)), list(torch.randn(16, 4, 8))
+    report = ptekit.export(model, (data[0],), target=target, precision="int8", data=data, dry_run=True).report
+    assert report.check.passed and not report.plan.keep_on_cpu
+
+
 def test_a_model_that_is_only_prepared_is_refused():
     with pytest.raises(ptekit.PtekitError, match="convert_pt2e"):
         ptekit.export(prepared(mlp(), x := torch.randn(2, 16)), (x,))
@@ -85,12 +92,13 @@ def test_training_with_the_targets_own_quantizer(target):
         assert sqnr_db(student(images[:1]), ptekit.load(program)(images[:1])) > 25
 
 
-def test_training_keeps_keywords_and_the_nesting_of_the_result():
+@pytest.mark.parametrize("precision", ["int8", "int8-dynamic"])
+def test_training_keeps_keywords_and_the_nesting_of_the_result(precision):
     class Net(nn.Linear):
         def forward(self, x, *, gain):
             return {"scores": super().forward(x) * gain}
 
-    student = ptekit.prepare_qat(Net(4, 4), (torch.randn(1, 4),), {"gain": torch.ones(4)})
+    student = ptekit.prepare_qat(Net(4, 4), (torch.randn(1, 4),), {"gain": torch.ones(4)}, precision=precision)
     with pytest.raises(ptekit.PtekitError, match="seen no data"):
         ptekit.export(student)
     assert student(x := torch.randn(64, 4), gain=torch.ones(4))["scores"].shape == (64, 4)
@@ -98,6 +106,15 @@ def test_training_keeps_keywords_and_the_nesting_of_the_result():
     assert (
         sqnr_db(student.eval()(x[:1], gain=torch.ones(4))["scores"], loaded(x[:1], gain=torch.ones(4))["scores"]) > 25
     )
+
+
+@pytest.mark.parametrize("target", on("qnn:SM8650"))
+@pytest.mark.parametrize("precision", ["fp16w8", "a16w8", "a16w4", "a16w4-block"])
+def test_qnns_other_types_train(target, precision):
+    student = ptekit.prepare_qat(nn.Linear(64, 16), (torch.randn(1, 64),), target=target, precision=precision)
+    student(torch.randn(256, 64)).sum().backward()
+    report = ptekit.export(student).report
+    assert (report.precision, report.delegation.on_cpu) == (precision, ())
 
 
 @pytest.mark.parametrize("target", on("qnn:SM8650"))

@@ -57,6 +57,8 @@ def test_quantized_io_on_the_stock_runtime(tmp_path, bare, keep):
     assert Report.from_json(program.report.to_json()).quantized_io.inputs[0].scale == scale
     loaded = ptekit.load(path := program.save(tmp_path))
     assert torch.equal(loaded(steps), result) and sqnr_db(model(x), loaded(x)) > 25
+    with pytest.raises(ptekit.PtekitError, match="do not fit"):
+        loaded(torch.full(x.shape, 200, dtype=torch.uint8))
     assert ptekit.check(path).passed and ptekit.check(path, model, (x,), data=data, precision="int8").passed
 
 

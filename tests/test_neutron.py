@@ -60,6 +60,17 @@ def test_the_reason_for_an_operator_that_neutron_has_in_other_forms():
     assert "shapes or arguments" in reasons(report)["aten::max_pool2d_with_indices"]
 
 
+@pytest.mark.parametrize("after", [torch.sigmoid, torch.tanh, lambda x: x * x.sigmoid() * 5])
+def test_no_range_is_borrowed_or_fixed_as_it_still_is_in_stock(after):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), Function(after))
+    report = dry_run(model).report
+    assert report.check.outputs[0].sqnr_db > 28 and report.check.passed and report.delegation.partitions == 1
+    from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
+    from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
+
+    assert not dry_run(model, quantizer=NeutronQuantizer(NeutronTargetSpec("imxrt700"))).report.check.passed
+
+
 def test_integer_inputs_stay_integers():
     model, data = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 8)), list(torch.randint(50, (16, 1, 4)))
     assert ptekit.export(model, (data[0],), target=TARGET, data=data, dry_run=True).report.check.passed

@@ -63,6 +63,7 @@ def test_patterns(pattern, modules):
         ("block", "Nearest: blocks"),
         ("aten::mul", "matches no operator"),
         ("stem.1", "folded into another layer"),
+        ("aten::batch_norm", "folded into another layer"),
     ],
 )
 def test_a_pattern_that_matches_nothing_is_an_error(pattern, message):
@@ -93,6 +94,15 @@ def test_kept_operations_run_on_the_cpu_in_float_and_the_plan_replays(target):
 def test_a_kept_activation_leaves_its_layer_in_the_delegate(target):
     report = ptekit.export(mlp(), (torch.randn(2, 16),), target=target, keep_on_cpu="aten::relu").report
     assert reasons(report) == {"aten::relu": REQUESTED}
+
+
+def test_any_kind_of_operation_can_be_kept_in_a_quantized_model():
+    odd = nn.Sequential(
+        Function(lambda x: (x * 2 + 1).max(1, keepdim=True).values.expand(x.shape)), nn.AdaptiveAvgPool2d(1)
+    )
+    model, data = nn.Sequential(nn.Conv2d(3, 4, 1), odd, nn.Conv2d(4, 4, 1)), list(torch.randn(8, 1, 3, 4, 4))
+    report = ptekit.export(model, (data[0],), precision="int8", data=data, keep_on_cpu="1").report
+    assert {"aten::mul", "aten::add", "aten::max", "aten::mean"} <= reasons(report).keys()
 
 
 def test_most_of_the_work_on_the_cpu_is_warned_of():

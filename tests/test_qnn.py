@@ -87,6 +87,7 @@ def test_blocks_are_more_exact_than_channels_where_weights_differ_along_a_row():
     layer.weight.data[:, :32] *= 6
     block, channel = (db(export(layer, (2, 128), precision, min_sqnr=0)) for precision in ("a16w4-block", "a16w4"))
     assert block > channel + 2
+    assert export(layer, (2, 128), "a16w4-block", min_sqnr=0).report.check.outputs[0].simulation_db > 55
 
 
 def stock_quantizer(dtype):
@@ -107,13 +108,14 @@ def test_layer_norms_largest_bias_does_not_wrap_around_as_it_still_does_in_stock
         export(norm, (2, 32), "a16w8", quantizer=stock_quantizer("use_16a8w"))
 
 
-def test_a_bias_fits_at_16_bits_per_channel_as_it_still_does_not_in_stock():
+@pytest.mark.parametrize(("precision", "dtype", "least_db"), [("a16w16", "16a16w", 55), ("a16w8", "16a8w", 45)])
+def test_a_bias_beside_tiny_weights_fits_as_it_still_does_not_in_stock(precision, dtype, least_db):
     layer = nn.Linear(32, 16)
-    layer.weight.data[:4] *= 1e-3
+    layer.weight.data[:4] *= 1e-5
     layer.bias.data[:4] = 2
-    assert db(export(layer, (2, 32), "a16w16")) > 55
+    assert db(export(layer, (2, 32), precision)) > least_db
     with patch("ptekit.quantize.make_room_for_biases"), pytest.raises(ptekit.CheckError):
-        export(layer, (2, 32), "a16w16", quantizer=stock_quantizer("use_16a16w"))
+        export(layer, (2, 32), precision, quantizer=stock_quantizer(f"use_{dtype}"))
 
 
 @pytest.mark.parametrize("precision", ["int8", "a16w8"])
@@ -135,6 +137,18 @@ def test_masked_attention_keeps_its_scores():
         return nn.functional.scaled_dot_product_attention(layer(x), x, x, attn_mask=x[..., :1].transpose(-1, -2) > -1)
 
     assert db(export(Function(attend, layer=nn.Linear(8, 8)), (1, 2, 6, 8), "a16w8")) > 35
+
+
+def test_state_can_be_read_after_its_update():
+    def step(x, layer, total):
+        return layer(total.copy_(total + x))
+
+    assert db(export(Function(step, layer=nn.Linear(8, 8), total=torch.zeros(2, 8)), (2, 8), "fp16")) > 45
+
+
+def test_keeping_the_first_layer_keeps_no_other():
+    program = export(nn.Sequential(*(nn.Conv2d(4, 4, 1) for _ in range(3))), (1, 4, 4, 4), "int8", keep_on_cpu="0")
+    assert [kept.module for kept in program.plan.keep_on_cpu] == ["0"] and program.report.delegation.delegated == 2
 
 
 def test_an_operator_that_qnn_lacks_is_listed_with_the_reason():

@@ -1,4 +1,5 @@
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -47,6 +48,9 @@ def test_a_harness_test_moves_over(tmp_path):
 @pytest.mark.parametrize("target", on("portable", "xnnpack", "qnn:SM8650"))
 def test_fp16(target):
     finish(Tester(convnet(), IMAGE, target=target, precision="fp16").export())
+    edge = Tester(convnet(), IMAGE, target=target, precision="fp16").export().to_edge()
+    with nullcontext() if target.startswith("qnn") else pytest.raises(ptekit.PtekitError, match="is a rewrite"):
+        edge.partition().to_executorch().serialize().run_method_and_compare_outputs()
 
 
 @pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700"))

@@ -70,7 +70,7 @@ class Maker:
                 return Made(plan, graph, options, lower(archive, self.target, options))
             except WorkerError as error:
                 if not error.is_fault:
-                    raise
+                    raise self._with_advice(error) from None
                 failure = error
         return self._without_faults(plan, archive, options, failure)
 
@@ -85,6 +85,13 @@ class Maker:
         if not self.quantized_io:
             return graph, IntegerIo()
         return integer_ends(graph, self._samples if self.dataset else None)
+
+    def _with_advice(self, error: WorkerError) -> WorkerError:
+        if not self.captured.precision:
+            return error
+        return WorkerError(
+            f"{error}\n  If the model was quantized for another back end, export the float model instead."
+        )
 
     def _samples(self) -> Iterable[Tensors]:
         return self.progress.count(calibration_inputs(self.rewritten, self.dataset), "sample")
@@ -101,7 +108,7 @@ class Maker:
             faults = [refs[number] for number in sorted(find_faults(suspects, attempt))]
         # With every operation at fault, it is the compiler that is broken, as by a missing licence.
         if len(faults) in (0, len(suspects)):
-            raise failure
+            raise self._with_advice(failure)
         made = self.make(plan.keeping_on_cpu(faults, "compiler fault"))
         named = "; ".join(map(str, faults[:3])) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
         note = (

@@ -34,6 +34,11 @@ def is_dequantize(node: fx.Node) -> bool:
     return is_conversion(node) and "::dequantize" in operator_name(node)
 
 
+def is_scale(node: fx.Node) -> bool:
+    """Tell whether the node only prepares a scale or a zero point."""
+    return all(is_conversion(user) and user.args[0] is not node for user in node.users)
+
+
 def is_operation(node: fx.Node) -> bool:
     """Tell whether the node computes tensors, as opposed to sizes or a part of a tuple."""
     if node.op != "call_function" or node.target is operator.getitem:
@@ -65,8 +70,8 @@ def restore_origins(graph: fx.Graph) -> None:
     for node in graph.nodes if present != {None} else ():
         if (number := origin(node)) is not None:
             latest = number
-        elif is_operation(node) and not is_conversion(node):
-            _mark(node, latest + 1 if latest + 1 not in present else max(latest, 0))
+        elif is_operation(node) and not is_conversion(node) and not is_scale(node):
+            _mark(node, latest + 1 if latest < 0 or latest + 1 not in present else latest)
 
 
 def _mark(node: fx.Node, number: int) -> None:

@@ -68,8 +68,9 @@ def _enclosing_paths(node: fx.Node) -> list[str]:
 
 
 def _plain(name: str) -> str:
-    """Make one name of an operator's in-place, private and copying forms."""
-    return name.lower().replace("::_", "::").rstrip("_").removesuffix("_copy")
+    """Make one name of an operator's in-place, internal and copying forms."""
+    name = re.sub(r"::_?(native_)?", "::", name.lower())
+    return re.sub(r"(_|_copy|_legit\w*)$", "", name)
 
 
 def _operator_names(node: fx.Node) -> set[str]:

@@ -75,7 +75,11 @@ class TensorSpec(Schema):
         if x.is_floating_point() != self.torch_dtype.is_floating_point:
             raise PtekitError(f"input {self.name} is {dtype_name(x.dtype)}, but the model takes {self.dtype}.")
         converted = x.to("cpu", self.torch_dtype)
-        if x.dtype != converted.dtype and not x.is_floating_point() and not torch.equal(converted.to(x), x):
+        if (
+            x.dtype != converted.dtype
+            and not x.is_floating_point()
+            and not torch.equal(converted.long(), x.to("cpu", torch.long))
+        ):
             raise PtekitError(f"input {self.name} has values that do not fit the model's {self.dtype}.")
         return converted
 

@@ -17,6 +17,7 @@ from ptekit.errors import PtekitError
 from ptekit.integer_io import IntegerIo
 from ptekit.nodes import is_conversion, operator_name, origin, restore_origins
 from ptekit.targets.flow import Flow, Lowering, LowerOptions
+from ptekit.upstream.exir import lift_constants
 
 
 def to_edge_and_lower(flow: Flow, options: LowerOptions) -> Lowering:
@@ -37,6 +38,7 @@ def to_edge_and_lower(flow: Flow, options: LowerOptions) -> Lowering:
 def partition(flow: Flow, edge: exir.EdgeProgramManager) -> Lowering:
     """The same for a program that is already in the edge dialect."""
     edge = edge.transform(flow.passes) if flow.passes else edge
+    lift_constants(edge.exported_program())
     return flow.finish(edge.to_backend(flow.partitioner) if flow.partitioner else edge)
 
 

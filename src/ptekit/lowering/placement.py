@@ -10,7 +10,7 @@ from typing import Any
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch import fx
 
-from ptekit.nodes import is_conversion, is_operation, module_path, operator_name, origin
+from ptekit.nodes import is_conversion, is_operation, is_scale, module_path, operator_name, origin
 from ptekit.targets.flow import Lowering
 
 # Which argument's last axis a matrix product sums over.
@@ -53,8 +53,7 @@ def _operations(graph: fx.Graph) -> list[fx.Node]:
 
 def _only_marks_types(node: fx.Node) -> bool:
     """Inside a delegate, that is all that conversions and casts do, and whatever prepares their scales."""
-    is_scale = all(is_conversion(user) and user.args[0] is not node for user in node.users)
-    return is_conversion(node) or is_scale or operator_name(node) == "aten::to"
+    return is_conversion(node) or is_scale(node) or operator_name(node) == "aten::to"
 
 
 def _work(node: fx.Node) -> int:

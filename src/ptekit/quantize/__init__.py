@@ -15,7 +15,7 @@ from ptekit.data import Dataset
 from ptekit.errors import PtekitError, explained
 from ptekit.nodes import is_dequantize, restore_origins
 from ptekit.precision import Precision
-from ptekit.quantize.bias import make_room_for_biases
+from ptekit.quantize.bias import make_room_for_biases, separate_biases
 from ptekit.quantize.hiding import hide, reveal
 from ptekit.rewrites.editing import constant_value
 from ptekit.targets.base import Target
@@ -60,6 +60,8 @@ def prepare(
     # Some quantizers write into the tensors, and the parameters are the user's own.
     for node in module.graph.find_nodes(op="get_attr"):
         setattr(module, node.target, copy.deepcopy(getattr(module, node.target)))
+    if not training:
+        separate_biases(module)
     hide(module, keep_float)
     observed: fx.GraphModule = (prepare_qat_pt2e if training else prepare_pt2e)(module, quantizer)
     return observed

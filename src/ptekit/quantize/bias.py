@@ -1,21 +1,29 @@
-"""Keep biases within int32.
-
-A bias is stored in steps of the input's scale times the weight's. In a channel with tiny weights, or with 16 bits on
-both sides, those steps are so fine that the bias is cut off. Coarser weights there cost next to nothing.
-"""
+"""A bias is stored in int32, in steps of the input's scale times the weight's. Two things go wrong with that."""
 
 from __future__ import annotations
 
 import torch
 from torch import fx
 
-from ptekit.rewrites.editing import constant_value
+from ptekit.nodes import operator_name
+from ptekit.rewrites.editing import add_constant, constant_value
+from ptekit.upstream.torch_internals import is_aten
 
 # A quarter of the range, since the products are added to the bias in the same 32 bits.
 _MOST_STEPS = 2**29
 
 
+def separate_biases(module: fx.GraphModule) -> None:
+    """Each call of a layer has its own input scale, so it needs its own copy of the bias."""
+    for node in module.graph.nodes:
+        is_layer = is_aten(node) and operator_name(node).startswith(("aten::conv", "aten::linear"))
+        source = node.args[2] if is_layer and len(node.args) > 2 else None
+        if (bias := constant_value(module, source)) is not None and len(source.users) > 1:  # type: ignore[union-attr]
+            node.update_arg(2, add_constant(module, bias.clone(), node))
+
+
 def make_room_for_biases(observed: fx.GraphModule) -> None:
+    """With tiny weights, or 16 bits on both sides, the bias would be cut off. Coarser weights cost next to nothing."""
     from torchao.quantization.pt2e import DerivedObserverOrFakeQuantize, MinMaxObserver, PerChannelMinMaxObserver
 
     for node in observed.graph.find_nodes(op="call_module"):

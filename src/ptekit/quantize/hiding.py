@@ -14,25 +14,28 @@ import torch
 from torch import fx
 
 from ptekit.nodes import origin
-from ptekit.upstream.torch_internals import is_aten, may_mutate, schema_text
+from ptekit.upstream.torch_internals import is_aten, may_mutate, named_arguments, schema_text
 
 _LIBRARY = torch.library.Library("ptekit_float", "DEF")
+# Quantizers also find operations by the module or function that they came from.
+_PROVENANCE = ("source_fn_stack", "torch_fn", "nn_module_stack")
+_PUT_ASIDE = "ptekit_provenance"
 _originals: dict[Any, Any] = {}
 
 
 def hide(module: fx.GraphModule, origins: Collection[int]) -> None:
     for node in module.graph.nodes:
         if origin(node) in origins and is_aten(node) and not may_mutate(node):
-            node.target = _double_of(node.target)
-            # Quantizers also find operations by the module or function that they came from.
-            for key in ("source_fn_stack", "torch_fn"):
-                node.meta.pop(key, None)
+            numbers = frozenset(name for name, argument in named_arguments(node).items() if _is_number(argument))
+            node.target = _double_of(node.target, numbers)
+            node.meta[_PUT_ASIDE] = {key: node.meta.pop(key) for key in _PROVENANCE if key in node.meta}
     module.recompile()
 
 
 def reveal(module: fx.GraphModule) -> None:
     for node in filter(is_hidden, module.graph.nodes):
         node.target = _originals[node.target]
+        node.meta.update(node.meta.pop(_PUT_ASIDE, {}))
     module.recompile()
 
 
@@ -40,11 +43,20 @@ def is_hidden(node: fx.Node) -> bool:
     return node.target in _originals
 
 
+def _is_number(argument: Any) -> bool:
+    value = argument.meta.get("val") if isinstance(argument, fx.Node) else argument
+    return isinstance(value, int | float | complex | torch.SymInt | torch.SymFloat)
+
+
 @cache
-def _double_of(operator: Any) -> Any:
+def _double_of(operator: Any, numbers: frozenset[str]) -> Any:
+    # Only ATen's own operators may return a view, as in `Tensor(a)`, or take a number for a tensor.
+    signature = re.sub(r"Tensor\([^)]*\)", "Tensor", "(" + schema_text(operator).partition("(")[2])
+    signature = re.sub(
+        r"Tensor (\w+)", lambda found: f"Scalar {found[1]}" if found[1] in numbers else found[0], signature
+    )
     name = f"operator{len(_originals)}"
-    # Marks such as the `(a)` of `Tensor(a)` say that a result is a view, which an operator of ours may not claim.
-    _LIBRARY.define(name + re.sub(r"Tensor\([^)]*\)", "Tensor", "(" + schema_text(operator).partition("(")[2]))
+    _LIBRARY.define(name + signature)
     _LIBRARY.impl(name, operator, "CompositeExplicitAutograd")
     double = getattr(torch.ops.ptekit_float, name).default
     _originals[double] = operator

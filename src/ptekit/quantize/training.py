@@ -86,7 +86,7 @@ class QatModel(nn.Module):
         observers = [part.activation_post_process for part in self._roundings()]
         if all(not x.min_val.numel() or x.min_val.isinf().all() for x in observers if hasattr(x, "min_val")):
             raise PtekitError("the model from prepare_qat has seen no data, so it has no ranges. Train it first.")
-        graph = replace(self._graph, module=copy.deepcopy(self.module).cpu())
+        graph = replace(self._graph, module=_copy_of(self.module).cpu())
         with torch.no_grad():
             quantized = convert(graph, graph.module, self.target, self.precision).module
         return replace(self._source, module=_Quantized(quantized, self._signature, self._source.module))
@@ -114,6 +114,17 @@ def _call(module: fx.GraphModule, signature: Signature, args: Any, kwargs: dict[
     if missing := [spec.name for spec in signature.inputs if not isinstance(leaves.get(spec.name), Tensor)]:
         raise PtekitError(f"there is no tensor for input {missing[0]}. Call the model as its example was called.")
     return signature.outputs.build(iter(run_graph(module, *(leaves[spec.name] for spec in signature.inputs))))
+
+
+def _copy_of(prepared: fx.GraphModule) -> fx.GraphModule:
+    """In a plain copy, the quantizer's marks still point at the nodes of the original."""
+    module = copy.deepcopy(prepared)
+    by_name = {node.name: node for node in module.graph.nodes}
+    for node in module.graph.nodes:
+        if marks := node.meta.get("quantization_annotation"):
+            inputs = {by_name.get(source.name, source): spec for source, spec in marks.input_qspec_map.items()}
+            node.meta["quantization_annotation"] = replace(marks, input_qspec_map=inputs)
+    return module
 
 
 def _capture_for_training(model: Model) -> Captured:

@@ -54,6 +54,8 @@ class Target(ABC):
     """Whether weights reach `lower` as integers, rather than as floats behind a quantize operator."""
     rounding_margin_db: ClassVar[float] = 6.0
     """How far the file may stray from the simulated graph, above the noise of quantization itself."""
+    agreement_db: ClassVar[float] = 40.0
+    """An SQNR against the simulated graph that is enough, however little noise quantization adds."""
     check_samples: ClassVar[int] = 1000
     """How many of the user's samples the check runs through the file by default."""
 

@@ -61,9 +61,9 @@ class Neutron(Target):
         return sdk_or_chip_facts()
 
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
-        from ptekit.upstream.neutron import float_only_quantizer
+        from ptekit.upstream.neutron import sound_quantizer
 
-        return float_only_quantizer(str(self.chip), training=training)
+        return sound_quantizer(str(self.chip), training=training)
 
     @contextmanager
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:

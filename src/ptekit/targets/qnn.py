@@ -48,6 +48,7 @@ class Qnn(Target):
     is_accelerator = True
     has_dynamic_shapes = False
     rounding_margin_db = 10.0
+    agreement_db = 30.0  # As for fp16. The NPU approximates at 16 bits too: sound deep networks reach about 41.
     check_samples = 8
 
     @classmethod

@@ -23,6 +23,7 @@ from ptekit.capture import Captured, capture
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
+from ptekit.evidence import Evidence
 from ptekit.isolation import borrowed, running, undisturbed_process
 from ptekit.lowering import edge as edge_steps
 from ptekit.models.exported import from_program
@@ -42,6 +43,8 @@ from ptekit.testing.stages import StageError, Step, require_next
 from ptekit.upstream.harness import edge_config_of, partitioners_of
 from ptekit.verify.compare import Trial, mismatch
 from ptekit.verify.probes import random_inputs
+from ptekit.verify.rounding import with_rounding_loss
+from ptekit.verify.simulation import simulator
 
 _CALIBRATION_INPUTS = 16
 
@@ -156,6 +159,8 @@ class Tester(Harness):  # type: ignore[misc]
             floats = [replace(trial, expected=self._run(None, args)) for trial, args in zip(trials, cases, strict=True)]
             if reference is StageType.EXPORT:
                 precision = self.precision or self.target.precisions()[0]
+                if precision is Precision.FP16 and not tolerances.are_given:
+                    trials = with_rounding_loss(trials, self._captured.graph)
                 require_agreement(trials, floats, self.get_artifact(reference), tolerances, self.target, precision)
             if StageType.QUANTIZE in self._done or min_sqnr is not None:
                 # Made-up inputs may lie outside ranges that came from the tester's own few samples.
@@ -224,17 +229,29 @@ class Tester(Harness):  # type: ignore[misc]
         captured = capture(from_program(program if program.example_inputs else self._with_example(program)))
         plan = self._plan(captured)
         options = LowerOptions(plan.precision, edge_config=edge_config, etrecord=etrecord)
-        self._lowering = self.target.lower(rewrite(captured.graph, plan.rewrites).export(), options)
+        graph = rewrite(captured.graph, plan.rewrites)
+        self._lowering = self._or_simulated(
+            self.target.lower(graph.export(), options), simulator(graph, plan.precision)
+        )
         self._lowered_from = len(self._done)
         self._flat_from = len(self._done) if self._flat_from is None else self._flat_from
         return self._lowering.edge
 
     def _partition(self, edge: Any) -> Any:
         exported = self.get_artifact(StageType.EXPORT)
-        options = LowerOptions(self._plan(capture(from_program(exported))).precision)
-        with self.target.flow(copy.deepcopy(exported), options) as flow:
-            self._lowering, self._lowered_from = edge_steps.partition(flow, edge), len(self._done)
+        plan = self._plan(capture(from_program(exported)))
+        if "to_half" in plan.rewrites:
+            raise StageError(f"fp16 on {self.target} is a rewrite. Call to_edge_transform_and_lower() after export().")
+        plain = edge.exported_program().module(check_guards=False)
+        with self.target.flow(copy.deepcopy(exported), LowerOptions(plan.precision)) as flow:
+            self._lowering = self._or_simulated(edge_steps.partition(flow, edge), plain)
+        self._lowered_from = len(self._done)
         return self._lowering.edge
+
+    def _or_simulated(self, lowering: Lowering, simulation: nn.Module) -> Lowering:
+        if self.target.evidence() is not Evidence.SIMULATED:
+            return lowering
+        return replace(lowering, stand_in=partial(call, simulation))
 
     def _with_example(self, program: ExportedProgram) -> ExportedProgram:
         program.example_inputs = self.get_artifact(StageType.EXPORT).example_inputs
@@ -267,8 +284,6 @@ class Tester(Harness):  # type: ignore[misc]
         is_flat = self._flat_from is not None and position >= self._flat_from
         args = fresh_copies(tensors_in(args)) if is_flat else args
         lowering = self._lowering if self._lowered_from is not None and position >= self._lowered_from else None
-        if lowering and not lowering.stand_in and not self.target.evidence().is_of_the_file:
-            return self._run(StageType.EXPORT, with_tensors(self.example_inputs, tensors_in(args)))
         return run_stage(self._stage(kind), args, self.target, lowering, is_flat=is_flat)
 
 

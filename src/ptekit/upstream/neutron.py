@@ -14,6 +14,7 @@ from unittest.mock import patch
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from torch import fx
 
+from ptekit.nodes import operator_name
 from ptekit.runtime.litert import Intermediate
 from ptekit.tensors import tensors_in
 
@@ -41,23 +42,40 @@ def sdk_or_chip_facts() -> Iterator[None]:
     yield
 
 
-def float_only_quantizer(chip: str, *, training: bool) -> Quantizer:
-    """NeutronQuantizer also marks integers, such as token ids and masks, which then cannot be observed or converted."""
-    from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
-    from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer
+def sound_quantizer(chip: str, *, training: bool) -> Quantizer:
+    """NeutronQuantizer clips both factors of a product to ±0.5, and marks integers, which cannot be converted."""
+    from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetNeutronC, NeutronTargetSpec
+    from executorch.backends.nxp.quantizer.neutron_quantizer import NeutronQuantizer, act_qspec
+    from torchao.quantization.pt2e.quantizer import SharedQuantizationSpec
 
     def is_float(node: fx.Node) -> bool:
         return all(x.is_floating_point() for x in tensors_in(node.meta.get("val"))[:1])
 
-    class FloatOnly(NeutronQuantizer):  # type: ignore[misc]
+    def range_of(node: fx.Node) -> Any:
+        is_marked = getattr(node.meta.get("quantization_annotation"), "output_qspec", None) is not None
+        return SharedQuantizationSpec(node) if is_marked else act_qspec(training)
+
+    class Sound(NeutronQuantizer):  # type: ignore[misc]
         def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
             for node in super().annotate(model).graph.nodes:
                 marks = node.meta.get("quantization_annotation")
                 if marks and not all(map(is_float, [node, *marks.input_qspec_map])):
                     del node.meta["quantization_annotation"]
+                elif marks and operator_name(node) == "aten::mul":
+                    marks.input_qspec_map = {factor: range_of(factor) for factor in marks.input_qspec_map}
             return model
 
-    return FloatOnly(NeutronTargetSpec(chip), is_qat=training)
+    class FusingOnlyClips(NeutronTargetNeutronC):  # type: ignore[misc]
+        """A layer that is fused with its activation gets that one's range, which cuts off a curve's input."""
+
+        @staticmethod
+        def is_supported_fused_activation__aten(node: fx.Node) -> bool:
+            is_curve = operator_name(node).rstrip("_") in ("aten::sigmoid", "aten::tanh")
+            return not is_curve and NeutronTargetNeutronC.is_supported_fused_activation__aten(node)
+
+    spec = NeutronTargetSpec(chip)
+    spec.neutron_target_info = FusingOnlyClips()
+    return Sound(spec, is_qat=training)
 
 
 class TfliteOnlyBackend(BackendDetails):  # type: ignore[misc]

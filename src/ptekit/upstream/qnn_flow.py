@@ -27,7 +27,8 @@ from ptekit.upstream.refusals import qnn_refusals
 
 @contextmanager
 def qnn_flow(program: ExportedProgram, specs: list[Any], integer_io: IntegerIo) -> Iterator[Flow]:
-    partitioner = QnnPartitioner(specs)
+    # A delegate that owns a buffer gives garbage when the model reads the new value after updating it.
+    partitioner = QnnPartitioner(specs, skip_mutable_buffer=True)
     manager = get_qnn_pass_manager_cls(partitioner.backend)()
     jobs = manager.get_capture_program_passes()
     jobs[TagQuantIO] = {

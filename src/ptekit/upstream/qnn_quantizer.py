@@ -7,6 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from executorch.backends.qualcomm.quantizer.observers.per_block_param_observer import (
+    PerBlockParamFakeQuantize,
+    PerBlockParamObserver,
+)
 from executorch.backends.qualcomm.quantizer.quantizer import ModuleQConfig, QnnQuantizer, QuantDtype
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from torch import fx
@@ -27,11 +31,13 @@ class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
         super().__init__(soc_model=QcomChipset[chip])
         # The default is a moving average, whose range depends on the order of the data and cuts off ordinary values.
         observer = HistogramObserver if dtype.startswith("8a") else MinMaxObserver
+        # With 16-bit weights, a scale for each channel overflows biases, and the NPU computes it less exactly.
+        is_per_channel = dtype != "16a16w"
         self._settings = {
             "quant_dtype": QuantDtype[f"use_{dtype}"],
             "is_qat": training,
-            "is_conv_per_channel": True,
-            "is_linear_per_channel": True,
+            "is_conv_per_channel": is_per_channel,
+            "is_linear_per_channel": is_per_channel,
             "act_observer": MovingAverageMinMaxObserver if training else observer,
         }
         self.set_default_quant_config(**self._settings)
@@ -50,12 +56,30 @@ class SoundQuantizer(QnnQuantizer):  # type: ignore[misc]
         if dtype is QuantDtype.use_16a4w_block and (sizes := [n for n in _BLOCK_SIZES if width > n and not width % n]):
             # A new configuration each time: in a shared one, every layer would get the last layer's block size.
             config = ModuleQConfig(**self._settings).per_block_quant_config_list[0]
+            observer = _RoundedBlockFakeQuantize if self._settings["is_qat"] else _RoundedBlockObserver
+            config.weight = replace(config.weight, observer_or_fake_quant_ctr=observer.with_args(eps=2**-23))
             return replace(config, block_size=(1, sizes[0], *node.all_input_nodes[1].meta["val"].shape[2:]))
         config = super()._get_quant_config(node)
         if config is None or config.bias is None or callable(config.bias):
             return config
         # LayerNorm's largest bias would be 2**31 - 1 steps, which rounds up in float32 and wraps around.
         return replace(config, bias=replace(config.bias, quant_min=-(2**30), quant_max=2**30))
+
+
+class _RoundedBlockObserver(PerBlockParamObserver):  # type: ignore[misc]
+    """QNN keeps a block's scale in sixteenths of its row's largest, but stock rounds the weights for the exact one."""
+
+    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        scales, zero_points = super().calculate_qparams()
+        rows = scales.reshape(len(scales), -1)
+        step = rows.amax(1, keepdim=True) / self.num_steps
+        return ((rows / step).ceil().clamp(1, self.num_steps) * step).reshape(scales.shape), zero_points
+
+
+class _RoundedBlockFakeQuantize(PerBlockParamFakeQuantize):  # type: ignore[misc]
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.activation_post_process = _RoundedBlockObserver(**settings)
 
 
 def _spend_range_on_what_passes(activation: fx.Node) -> None:

@@ -18,7 +18,7 @@ _FLOATS = {
     Precision.BF16: (20.0, torch.bfloat16),
 }
 _QUANTIZED_DB = 20.0
-_SAME_AS_SIMULATION_DB = 40.0
+_GOLDEN_QUANTIZED_DB = 40.0
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Criteria:
 
     def golden_db(self, precision: Precision) -> float:
         """Give the SQNR above which a later check against golden cases asks no more."""
-        return _SAME_AS_SIMULATION_DB if precision.is_quantized else self.least_db(precision)
+        return _GOLDEN_QUANTIZED_DB if precision.is_quantized else self.least_db(precision)
 
 
 def float_gate(precision: Precision, criteria: Criteria) -> Gate:
@@ -58,7 +58,7 @@ def float_gate(precision: Precision, criteria: Criteria) -> Gate:
 def simulation_gate(target: Target) -> Gate:
     """The yardstick is the noise of quantization: one differently rounded step spreads until it is about as large."""
     margin = target.rounding_margin_db
-    return Gate(min_db=_SAME_AS_SIMULATION_DB, margin_db=margin, channel_margin_db=margin + 6, floor_db=3.0)
+    return Gate(min_db=target.agreement_db, margin_db=margin, channel_margin_db=margin + 6, floor_db=3.0)
 
 
 def golden_gate(min_db: float) -> Gate:

@@ -26,6 +26,7 @@ T = TypeVar("T")
 TIME_LIMIT_VARIABLE = "PTEKIT_TIME_LIMIT"
 _DEFAULT_SECONDS = 1800
 _COMPLAINT = re.compile(r"^\[\w+\.(cpp|h):\d+\]|\[ERROR\]|what\(\)|Fatal Python error")
+_ALWAYS_LOGGED = re.compile("unexpected GraphHtpSettings option")
 _SERVE = "from ptekit.worker.server import serve; serve(int(sys.argv[1]))"
 _START = f"import sys; sys.path[:] = sys.argv[2:]; {_SERVE}"
 # Another interpreter gets this package, and nothing else that is installed beside it.
@@ -96,7 +97,9 @@ class Worker:
                 self.stop()  # Its reply would be taken for the next call's.
                 raise
             if failure is not None:
-                raise WorkerError(f"{what} failed: {failure}{self._last_words()}", is_fault=bool(value))
+                raise WorkerError(
+                    f"{what} failed: {failure}{self._last_words() if value else ''}", is_fault=bool(value)
+                )
             self._read_log()
         return cast(T, value)
 
@@ -138,6 +141,7 @@ class Worker:
     def _last_words(self) -> str:
         """Quote native code's complaints, which reach us through its log and not through an exception."""
         lines = [line.strip()[:240] for line in self._read_log().splitlines() if _COMPLAINT.search(line)]
+        lines = [line for line in lines if not _ALWAYS_LOGGED.search(line)]
         return "".join(f"\n  {line}" for line in list(dict.fromkeys(lines))[:3])
 
 
