@@ -90,6 +90,13 @@ def test_blocks_are_more_exact_than_channels_where_weights_differ_along_a_row():
     assert export(layer, (2, 128), "a16w4-block", min_sqnr=0).report.check.outputs[0].simulation_db > 55
 
 
+@pytest.mark.parametrize("chip", ["SM8450", "SM8650"])
+def test_blocks_keep_their_bias_in_every_compile(chip):
+    for _ in range(4):
+        program = export(nn.Linear(256, 64), (2, 256), "a16w4-block", target=f"qnn:{chip}", check_samples=1)
+        assert program.report.check.outputs[0].simulation_db > 50
+
+
 def stock_quantizer(dtype):
     from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer, QuantDtype
     from torchao.quantization.pt2e import MinMaxObserver

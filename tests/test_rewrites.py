@@ -59,6 +59,13 @@ def test_attention_equals_eager(monkeypatch, batch, heads, lengths, kind, scale,
     assert "aten::scaled_dot_product_attention" not in rewritten(module, inputs, *names)[0]
 
 
+@given(rows=st.lists(st.integers(1, 4), max_size=3), has_bias=st.booleans())
+def test_a_linear_layer_as_a_convolution(rows, has_bias):
+    layer = nn.Linear(6, 5, has_bias)
+    operators, size = rewritten(layer, [torch.randn(*rows, 6)], "linear_to_convolution")
+    assert "aten::conv2d" in operators and size == sum(x.nbytes for x in layer.parameters())
+
+
 def test_only_a_clip_from_0_to_6_becomes_relu6():
     module = Function(lambda x: (nn.functional.hardtanh(x, 0, 6), x.clamp(0, 6), x.clamp(0, 5), x.clamp(min=0)))
     operators, _ = rewritten(module, [9 * torch.randn(50)], "hardtanh_to_relu6")

@@ -15,6 +15,7 @@ from ptekit.rewrites.duplicates import merge_duplicates
 from ptekit.rewrites.half import to_half
 from ptekit.rewrites.linear import matmul_to_linear
 from ptekit.rewrites.no_ops import drop_no_ops
+from ptekit.rewrites.pointwise import linear_to_convolution
 from ptekit.rewrites.relu6 import hardtanh_to_relu6
 
 REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
@@ -25,6 +26,7 @@ REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
         fold_batch_norm,
         fold_constants,
         hardtanh_to_relu6,
+        linear_to_convolution,
         matmul_to_linear,
         merge_duplicates,
         plain_attention,

@@ -80,7 +80,9 @@ class Qnn(Target):
     def rewrites(self, precision: Precision) -> Sequence[str]:
         # The quantizer's own stand-in for an infinite mask is so large that the scores are rounded to whole numbers.
         attention = ("bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
-        return (*COMMON_REWRITES, *(attention if precision.needs_calibration else ()))
+        # In about every other compile, a linear layer with blocks loses its bias or gives garbage.
+        blocks = ["linear_to_convolution"] if precision is Precision.A16W4_BLOCK else []
+        return (*COMMON_REWRITES, *(attention if precision.needs_calibration else ()), *blocks)
 
     def in_process(self) -> AbstractContextManager[None]:
         from ptekit.upstream.qnn import contained_side_effects
