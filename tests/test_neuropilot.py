@@ -1,5 +1,6 @@
 import ast
 import json
+import math
 import os
 import subprocess
 import sys
@@ -105,6 +106,18 @@ def test_the_convolutions_that_the_compiler_rejects_are_found_and_replayed(sdk_p
     assert [compiled["float_inputs"] for compiled in delegates(first)] == [[], [0], [0]]
     again = export(model, plan=first.plan, **options)
     assert again.buffer == first.buffer and "Bisect" in first.report.seconds.keys() - again.report.seconds.keys()
+
+
+def test_a_trained_model_and_one_with_folded_weights_reach_the_converter_unfolded(sdk_python):
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+
+    x = torch.randn(2, 16)
+    observed = prepare_pt2e(torch.export.export(mlp(), (x,)).module(), Neuropilot().quantizer("int8"))
+    student = ptekit.prepare_qat(mlp(), (x,), target=TARGET)
+    observed(x), student(x)
+    for model in (convert_pt2e(observed, fold_quantize=True), student):
+        report = ptekit.export(model, (x,), target=TARGET, sdk_python=sdk_python).report
+        assert (report.delegation.on_cpu, report.check.outputs[0].sqnr_db) == ((), math.inf)
 
 
 def test_a_wrong_interpreter_is_explained(tmp_path):

@@ -71,6 +71,11 @@ def test_a_pattern_that_matches_nothing_is_an_error(pattern, message):
         select("head", pattern)
 
 
+def test_operators_are_matched_beside_ones_whose_sizes_depend_on_the_data():
+    model = Function(lambda x, act: act(x[x > 0]) + x.nonzero().sum() + torch.arange(x.shape[0]).sum(), act=nn.ReLU())
+    assert select("aten::relu", model=model) == ["act"]
+
+
 def test_an_exported_program_keeps_its_module_paths():
     program = torch.export.export(Net().eval(), (torch.randn(1, 3, 8, 8),))
     assert select("blocks.*.0", model=program.module()) == ["blocks.0.0", "blocks.1.0"]

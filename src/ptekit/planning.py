@@ -18,8 +18,10 @@ def plan_for(captured: Captured, target: Target, precision: Precision | None, gi
     own = fingerprint(captured.graph.module.graph)
     if given is not None and given.fingerprint != own:
         raise PtekitError("the plan was made for another graph: the model or its shapes changed. Export without it.")
-    # A rewrite could come between a quantized operation and its conversions.
-    rewrites = () if captured.precision else tuple(target.rewrites(precision))
+    rewrites = tuple(target.rewrites(precision))
+    if captured.precision:
+        # Any other rewrite could come between a quantized operation and its conversions.
+        rewrites = () if target.folds_quantize else ("unfold_weights",)
     return given or Plan(target=str(target), precision=precision, fingerprint=own, rewrites=rewrites)
 
 

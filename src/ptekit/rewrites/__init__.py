@@ -17,6 +17,7 @@ from ptekit.rewrites.linear import matmul_to_linear
 from ptekit.rewrites.no_ops import drop_no_ops
 from ptekit.rewrites.pointwise import linear_to_convolution
 from ptekit.rewrites.relu6 import hardtanh_to_relu6
+from ptekit.rewrites.unfold import unfold_weights
 
 REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
     function.__name__: function
@@ -31,6 +32,7 @@ REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
         merge_duplicates,
         plain_attention,
         to_half,
+        unfold_weights,
     )
 }
 
