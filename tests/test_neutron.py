@@ -40,7 +40,7 @@ def test_a_dry_run_partitions_and_runs_the_intermediate(tmp_path):
     assert list(tmp_path.iterdir()) == [dump] and dump.read_bytes()[4:8] == b"TFL3"
 
 
-@pytest.mark.parametrize("name", ["deep_autoencoder", "ds_cnn", "resnet8", "streaming_wakeword"])
+@pytest.mark.parametrize("name", ["deep_autoencoder", "ds_cnn", "mobilenet_v1_025", "resnet8", "streaming_wakeword"])
 def test_mlperf_tiny(name):
     report = ptekit.export(f"example:{name}", target=TARGET, weights="random", data="random", dry_run=True).report
     assert report.check.passed and report.delegation.cpu_work < 0.25
