@@ -24,4 +24,4 @@ def export_notes(captured: Captured, target: Target, made: Made) -> Iterator[str
     size = len(made.lowered.pte) - sum(map(len, made.options.constant_methods.values()))
     weights = sum(x.nbytes for x in captured.graph.module.state_dict().values())
     if precision is not Precision.FP32 and not captured.precision and size > 0.8 * weights > 100_000:
-        yield f"The file is hardly smaller than the weights: {precision} missed the large ones, or the compiler pads them."
+        yield f"The file is hardly smaller than the weights: {precision} missed large ones, or they are padded."
