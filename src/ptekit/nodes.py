@@ -34,6 +34,11 @@ def is_dequantize(node: fx.Node) -> bool:
     return is_conversion(node) and "::dequantize" in operator_name(node)
 
 
+def is_layer(node: fx.Node) -> bool:
+    """Tell whether the node is a convolution or a linear layer, whose arguments begin with input, weight and bias."""
+    return operator_name(node).startswith(("aten::conv", "aten::linear"))
+
+
 def is_scale(node: fx.Node) -> bool:
     """Tell whether the node only prepares a scale or a zero point."""
     return all(is_conversion(user) and user.args[0] is not node for user in node.users)

@@ -16,7 +16,7 @@ from ptekit.models.shapes import parse_shapes, with_shapes
 from ptekit.plan import Plan
 from ptekit.planning import plan_for, require_meaningful
 from ptekit.precision import Precision
-from ptekit.preflight import may_be_quantized, require_data, settle
+from ptekit.preflight import require_data, require_data_early, settle
 from ptekit.program import GOLDEN_SUFFIX, Program
 from ptekit.progress import Progress
 from ptekit.quantize.training import QatModel
@@ -78,8 +78,7 @@ def export(
     if isinstance(model, QatModel):
         target = target or model.target
     target, precision, plan = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
-    if not may_be_quantized(model):
-        require_data(target, precision or target.precisions()[0], has_data=data is not None)
+    require_data_early(model, target, precision, has_data=data is not None)
     require_readable(data)
     start_compiler(target, verbose=verbose)
     with undisturbed_process(verbose=verbose):

@@ -12,6 +12,7 @@ from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_sdk, require_tools, target_kinds
 from ptekit.targets.base import Target
+from ptekit.worker.interpreter import require_compiler
 
 
 def settle(
@@ -59,8 +60,10 @@ def source_of(name: str) -> str:
     return "exported" if name.lower().endswith(".pt2") else "hub"
 
 
-def may_be_quantized(model: object) -> bool:
-    return not isinstance(model, str | os.PathLike) or source_of(os.fspath(model)) in ("factory", "exported")
+def require_data_early(model: object, target: Target, precision: Precision | None, *, has_data: bool) -> None:
+    """Refuse before loading, unless the model may turn out to be quantized already."""
+    if isinstance(model, str | os.PathLike) and source_of(os.fspath(model)) not in ("factory", "exported"):
+        require_data(target, precision or target.precisions()[0], has_data=has_data)
 
 
 def _with_sdk_python(target: Target, python: PathLike | None) -> Target:
@@ -74,4 +77,5 @@ def _with_sdk_python(target: Target, python: PathLike | None) -> Target:
     if found is None:
         raise PtekitError(f"--sdk-python {python} is not a program. Name an interpreter, such as sdk-venv/bin/python.")
     # Not resolved: a virtual environment's interpreter is a link, and would lose its packages.
-    return replace(target, sdk_python=os.path.abspath(found))
+    require_compiler(found := os.path.abspath(found))
+    return replace(target, sdk_python=found)

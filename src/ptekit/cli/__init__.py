@@ -98,14 +98,13 @@ def export(
     """Export a model, check the program, and only then write it."""
     from ptekit.cli.output import Output
     from ptekit.files import output_path, require_writable
-    from ptekit.preflight import may_be_quantized, require_data, settle
+    from ptekit.preflight import require_data_early, settle
     from ptekit.report.terminal import report_rows
     from ptekit.warm_up import start_compiler
 
     with Output(as_json=as_json, verbose=verbose) as out:
         chosen, named, _ = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
-        if not may_be_quantized(model):
-            require_data(chosen, named or chosen.precisions()[0], has_data=data is not None)
+        require_data_early(model, chosen, named, has_data=data is not None)
         if not dry_run or save_plan or dump_delegates:
             require_writable(output_path(output, "model"))
         start_compiler(chosen, verbose=verbose)

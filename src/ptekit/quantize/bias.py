@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ptekit.nodes import operator_name
+from ptekit.nodes import is_layer
 from ptekit.rewrites.editing import add_constant, constant_value
-from ptekit.upstream.torch_internals import is_aten
 
 # A quarter of the range, since the products are added to the bias in the same 32 bits.
 _MOST_STEPS = 2**29
@@ -16,8 +15,7 @@ _MOST_STEPS = 2**29
 def separate_biases(module: fx.GraphModule) -> None:
     """Each call of a layer has its own input scale, so it needs its own copy of the bias."""
     for node in module.graph.nodes:
-        is_layer = is_aten(node) and operator_name(node).startswith(("aten::conv", "aten::linear"))
-        source = node.args[2] if is_layer and len(node.args) > 2 else None
+        source = node.args[2] if is_layer(node) and len(node.args) > 2 else None
         if (bias := constant_value(module, source)) is not None and len(source.users) > 1:  # type: ignore[union-attr]
             node.update_arg(2, add_constant(module, bias.clone(), node))
 

@@ -18,7 +18,7 @@ from ptekit.errors import PtekitError, UsageError, explained
 from ptekit.isolation import undisturbed_process
 from ptekit.models import ModelSource, load_model, with_inputs
 from ptekit.models.model import Model
-from ptekit.nodes import operator_name
+from ptekit.nodes import is_layer
 from ptekit.precision import Precision
 from ptekit.quantize import convert, prepare
 from ptekit.rewrites import rewrite
@@ -144,7 +144,4 @@ def _capture_for_training(model: Model) -> Captured:
 
 def _is_weight(node: fx.Node) -> bool:
     """Tell whether a layer takes this constant, perhaps through fake quantization. Folding makes buffers of weights."""
-    return any(
-        _is_weight(user) if user.op == "call_module" else operator_name(user).startswith(("aten::conv", "aten::linear"))
-        for user in node.users
-    )
+    return any(_is_weight(user) if user.op == "call_module" else is_layer(user) for user in node.users)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
-from ptekit.targets.base import COMMON_REWRITES, Target
+from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
 from ptekit.targets.flow import Flow, Lowering, LowerOptions
-from ptekit.worker.interpreter import missing_modules, require_compiler
+from ptekit.worker.interpreter import missing_modules
 
 if TYPE_CHECKING:
     from torch import fx
@@ -47,8 +47,6 @@ class Neuropilot(Target):
         return Precision.FP16, *_VENDOR_NAMES
 
     def missing_sdk(self) -> str | None:
-        if self.sdk_python:
-            require_compiler(self.sdk_python)
         if missing := missing_modules(("mtk_converter", "mtk_neuron"), self.sdk_python):
             return (
                 f"{self.sdk_python or 'This Python'} lacks {' and '.join(missing)}, of MediaTek's NeuroPilot Express "
@@ -62,7 +60,7 @@ class Neuropilot(Target):
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
         # The quantizer's own decomposition of attention drops the scale, and fails on a causal mask.
-        attention = ("bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
+        attention = ("bounded_attention", *AFTER_ATTENTION)
         return (*COMMON_REWRITES, *attention, *(["hardtanh_to_relu6"] if precision.is_quantized else []))
 
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
-from ptekit.targets.base import COMMON_REWRITES, Target
+from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
 from ptekit.targets.flow import Flow, Lowering, LowerOptions
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class Neutron(Target):
         return Evidence.INTERMEDIATE_CHECKED
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
-        return (*COMMON_REWRITES, "bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
+        return (*COMMON_REWRITES, "bounded_attention", *AFTER_ATTENTION)
 
     def in_process(self) -> AbstractContextManager[None]:
         from ptekit.upstream.neutron import sdk_or_chip_facts

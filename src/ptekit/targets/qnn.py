@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
-from ptekit.targets.base import COMMON_REWRITES, Target
+from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
 from ptekit.targets.flow import Flow, LowerOptions
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ class Qnn(Target):
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
         # The quantizer's own stand-in for an infinite mask is so large that the scores are rounded to whole numbers.
-        attention = ("bounded_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
+        attention = ("bounded_attention", *AFTER_ATTENTION)
         # In about every other compile, a linear layer with blocks loses its bias or gives garbage.
         blocks = ["linear_to_convolution"] if precision is Precision.A16W4_BLOCK else []
         return (*COMMON_REWRITES, *(attention if precision.needs_calibration else ()), *blocks)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ptekit.nodes import operator_name
 from ptekit.precision import Precision
-from ptekit.targets.base import COMMON_REWRITES, Target
+from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
 from ptekit.targets.flow import Flow, Lowering, LowerOptions
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Xnnpack(Target):
         return Precision.FP32, Precision.FP16, Precision.INT8, Precision.INT8_DYNAMIC
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
-        attention = ("plain_attention", "drop_no_ops", "merge_duplicates", "fold_constants")
+        attention = ("plain_attention", *AFTER_ATTENTION)
         return (*COMMON_REWRITES, *attention, *(["to_half"] if precision is Precision.FP16 else []))
 
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:

@@ -231,7 +231,7 @@ class Tester(Harness):  # type: ignore[misc]
         options = LowerOptions(plan.precision, edge_config=edge_config, etrecord=etrecord)
         graph = rewrite(captured.graph, plan.rewrites)
         self._lowering = self._or_simulated(
-            self.target.lower(graph.export(), options), simulator(graph, plan.precision)
+            self.target.lower(graph.export(), options), partial(simulator, graph, plan.precision)
         )
         self._lowered_from = len(self._done)
         self._flat_from = len(self._done) if self._flat_from is None else self._flat_from
@@ -242,16 +242,16 @@ class Tester(Harness):  # type: ignore[misc]
         plan = self._plan(capture(from_program(exported)))
         if "to_half" in plan.rewrites:
             raise StageError(f"fp16 on {self.target} is a rewrite. Call to_edge_transform_and_lower() after export().")
-        plain = edge.exported_program().module(check_guards=False)
+        plain = edge.exported_program().module(check_guards=False)  # Now, since the passes may edit the graph.
         with self.target.flow(copy.deepcopy(exported), LowerOptions(plan.precision)) as flow:
-            self._lowering = self._or_simulated(edge_steps.partition(flow, edge), plain)
+            self._lowering = self._or_simulated(edge_steps.partition(flow, edge), lambda: plain)
         self._lowered_from = len(self._done)
         return self._lowering.edge
 
-    def _or_simulated(self, lowering: Lowering, simulation: nn.Module) -> Lowering:
+    def _or_simulated(self, lowering: Lowering, make_simulation: Callable[[], nn.Module]) -> Lowering:
         if self.target.evidence() is not Evidence.SIMULATED:
             return lowering
-        return replace(lowering, stand_in=partial(call, simulation))
+        return replace(lowering, stand_in=partial(call, make_simulation()))
 
     def _with_example(self, program: ExportedProgram) -> ExportedProgram:
         program.example_inputs = self.get_artifact(StageType.EXPORT).example_inputs

@@ -20,7 +20,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
-from ptekit.nodes import is_conversion, operator_name
+from ptekit.nodes import is_conversion, is_dequantize, operator_name
 
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::_native_batch_norm_legit_no_training"}
 # Each of these passes changes a partition only if it holds one of these operators.
@@ -70,7 +70,7 @@ class _SafeMeanConfig(MeanDimConfig):  # type: ignore[misc]
     """XNNPACK's quantized mean spoils some rows once the batch has grown, and not always, so a check can miss it."""
 
     def check_constraints(self, node: fx.Node, ep: ExportedProgram) -> bool:
-        if "dequantize" in operator_name(node.all_input_nodes[0]) and is_shape_dynamic(node):
+        if is_dequantize(node.all_input_nodes[0]) and is_shape_dynamic(node):
             why(node, reason="XNNPACK's int8 mean is unreliable with a dynamic batch")
             return False
         return bool(super().check_constraints(node, ep))
