@@ -19,3 +19,8 @@ class Evidence(str, Enum):  # noqa: UP042  A vendor's Python may have no StrEnum
     def is_of_the_file(self) -> bool:
         """Whether the file itself runs on this host."""
         return self in (Evidence.RAN, Evidence.EMULATED)
+
+    @property
+    def is_of_the_graph(self) -> bool:
+        """Whether a check has only the graph to run, in PyTorch."""
+        return self in (Evidence.SIMULATED, Evidence.NOT_RUN)

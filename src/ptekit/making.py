@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
+from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.integer_io import IntegerIo
 from ptekit.lowering.bisection import find_faults
 from ptekit.lowering.caller import Lowered, compiles, lower, serialize
+from ptekit.lowering.compiler import Archives
 from ptekit.metadata import constant_methods
 from ptekit.plan import Plan
 from ptekit.progress import Progress
@@ -31,10 +36,17 @@ _REASONS = {"requested": "kept there on request", "compiler fault": "the vendor'
 
 
 @dataclass(frozen=True)
+class Method:
+    captured: Captured
+    rewritten: Graph
+    dataset: Dataset | None
+
+
+@dataclass(frozen=True)
 class Made:
     plan: Plan
-    graph: Graph
-    """What went into lowering."""
+    graphs: Mapping[str, Graph]
+    """What went into lowering, for each method."""
     options: LowerOptions
     lowered: Lowered
     notes: tuple[str, ...] = ()
@@ -42,12 +54,10 @@ class Made:
 
 @dataclass(frozen=True)
 class Maker:
-    captured: Captured
-    rewritten: Graph
+    methods: Mapping[str, Method]
     operations: Operations
     target: Target
     options: LowerOptions
-    dataset: Dataset | None
     quantizer: Quantizer | None
     quantized_io: bool
     bare: bool
@@ -55,53 +65,60 @@ class Maker:
 
     def make(self, plan: Plan) -> Made:
         on_cpu = self.operations.numbers(kept.ref for kept in plan.keep_on_cpu)
-        graph, integer_io = self._quantized(plan, on_cpu)
+        graphs = {name: self._quantized(method, plan, on_cpu) for name, method in self.methods.items()}
+        integer_io = IntegerIo()
+        if self.quantized_io:
+            only = self.methods[FORWARD]
+            samples = partial(self._samples, only) if only.dataset else None
+            graphs[FORWARD], integer_io = integer_ends(graphs[FORWARD], samples)
         options = replace(
             self.options,
-            constant_methods={} if self.bare else constant_methods(self.captured, plan),
+            constant_methods={} if self.bare else self._descriptions(plan),
             on_cpu={number: _REASONS[kept.reason] for number, kept in zip(on_cpu, plan.keep_on_cpu, strict=True)},
             integer_io=integer_io,
         )
         with self.progress.stage("Lower"):
-            archive = serialize(graph)
+            archives = {name: serialize(graph) for name, graph in graphs.items()}
             if not self.target.partitions_without_sdk and self.target.missing_sdk():
-                return Made(plan, graph, options, Lowered())
+                return Made(plan, graphs, options, Lowered())
             try:
-                return Made(plan, graph, options, lower(archive, self.target, options))
+                return Made(plan, graphs, options, lower(archives, self.target, options))
             except WorkerError as error:
                 if not error.is_fault:
                     raise self._with_advice(error) from None
                 failure = error
-        return self._without_faults(plan, archive, options, failure)
+        return self._without_faults(plan, archives, options, failure)
 
-    def _quantized(self, plan: Plan, on_cpu: list[int]) -> tuple[Graph, IntegerIo]:
-        graph, precision = self.rewritten, plan.precision
-        if precision.is_quantized and not self.captured.precision:
-            with self.progress.stage("Quantize"):
-                samples = self._samples() if precision.needs_calibration or self.quantizer else [graph.example]
-                # The CPU's kernels compute in float anyway, so rounding there would only cost time and accuracy.
-                keep_float = {*self.operations.numbers(plan.keep_float), *on_cpu}
-                graph = quantize(graph, self.target, precision, samples, self.quantizer, keep_float)
-        if not self.quantized_io:
-            return graph, IntegerIo()
-        return integer_ends(graph, self._samples if self.dataset else None)
+    def _descriptions(self, plan: Plan) -> dict[str, Tensor]:
+        each = (constant_methods(name, method.captured, plan) for name, method in self.methods.items())
+        return {name: content for constants in each for name, content in constants.items()}
+
+    def _quantized(self, method: Method, plan: Plan, on_cpu: list[int]) -> Graph:
+        graph, precision = method.rewritten, plan.precision
+        if not precision.is_quantized or method.captured.precision:
+            return graph
+        with self.progress.stage("Quantize"):
+            samples = self._samples(method) if precision.needs_calibration or self.quantizer else [graph.example]
+            # The CPU's kernels compute in float anyway, so rounding there would only cost time and accuracy.
+            keep_float = {*self.operations.numbers(plan.keep_float), *on_cpu}
+            return quantize(graph, self.target, precision, samples, self.quantizer, keep_float)
 
     def _with_advice(self, error: WorkerError) -> WorkerError:
-        if not self.captured.precision:
+        if not any(method.captured.precision for method in self.methods.values()):
             return error
         return WorkerError(
             f"{error}\n  If the model was quantized for another back end, export the float model instead."
         )
 
-    def _samples(self) -> Iterable[Tensors]:
-        return self.progress.count(calibration_inputs(self.rewritten, self.dataset), "sample")
+    def _samples(self, method: Method) -> Iterable[Tensors]:
+        return self.progress.count(calibration_inputs(method.rewritten, method.dataset), "sample")
 
-    def _without_faults(self, plan: Plan, archive: bytes, options: LowerOptions, failure: WorkerError) -> Made:
+    def _without_faults(self, plan: Plan, archives: Archives, options: LowerOptions, failure: WorkerError) -> Made:
         refs, attempts = self.operations.refs, count(1)
 
         def attempt(withheld: frozenset[int]) -> bool:
             self.progress.show(f"The compiler failed. Looking for the cause: attempt {next(attempts)}")
-            return compiles(archive, self.target, options, withheld)
+            return compiles(archives, self.target, options, withheld)
 
         with self.progress.stage("Bisect"):
             suspects = {number: ref.operator for number, ref in enumerate(refs) if number not in options.on_cpu}

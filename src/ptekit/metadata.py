@@ -1,14 +1,14 @@
-"""What travels inside a .pte beside `forward`, as constant methods that return bytes."""
+"""What travels inside a .pte beside each method, as constant methods that return bytes."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from importlib.metadata import version
 from typing import Literal
 
 import torch
 
 from ptekit import __version__
+from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.plan import Plan
 from ptekit.preprocess import ImageRecipe, Preprocess, ProcessorRecipe, TextRecipe
@@ -16,9 +16,11 @@ from ptekit.schema import Schema
 from ptekit.signature import Signature
 from ptekit.tensors import pack
 
-DESCRIPTION = "ptekit_metadata"
-EXAMPLE = "ptekit_example"
-METHODS = (DESCRIPTION, EXAMPLE)
+
+def constant_names(method: str) -> tuple[str, str]:
+    """Name the constant methods that hold a method's description and its example."""
+    suffix = "" if method == FORWARD else f"_{method}"
+    return f"ptekit_metadata{suffix}", f"ptekit_example{suffix}"
 
 
 class Metadata(Schema):
@@ -34,7 +36,7 @@ class Metadata(Schema):
     multi_label: bool
 
 
-def constant_methods(captured: Captured, plan: Plan) -> dict[str, torch.Tensor]:
+def constant_methods(method: str, captured: Captured, plan: Plan) -> dict[str, torch.Tensor]:
     model, graph = captured.model, captured.graph
     description = Metadata(
         model=model.name,
@@ -49,14 +51,13 @@ def constant_methods(captured: Captured, plan: Plan) -> dict[str, torch.Tensor]:
         labels=None if model.labels is None else tuple(model.labels),
         multi_label=model.multi_label,
     )
-    contents = {DESCRIPTION: description.model_dump_json().encode()}
+    description_name, example_name = constant_names(method)
+    contents = {description_name: description.model_dump_json().encode()}
     # A recipe makes up its own example, and so stands for one at a fraction of the size.
     if model.shares_example and description.preprocess is None:
-        contents[EXAMPLE] = pack(graph.example)
+        contents[example_name] = pack(graph.example)
     return {name: torch.frombuffer(bytearray(content), dtype=torch.uint8) for name, content in contents.items()}
 
 
-def read(constants: Mapping[str, bytes], origin: str) -> Metadata | None:
-    if DESCRIPTION not in constants:
-        return None
-    return Metadata.from_json(constants[DESCRIPTION], f"the description inside {origin}")
+def read(description: bytes | None, origin: str) -> Metadata | None:
+    return None if description is None else Metadata.from_json(description, f"the description inside {origin}")

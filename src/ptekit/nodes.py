@@ -52,9 +52,9 @@ def is_operation(node: fx.Node) -> bool:
     return any(hasattr(x, "shape") for x in (value if isinstance(value, list | tuple) else [value]))
 
 
-def mark_origins(graph: fx.Graph) -> list[fx.Node]:
+def mark_origins(*graphs: fx.Graph) -> list[fx.Node]:
     """Number the operations, and return them in that order."""
-    operations = [node for node in graph.nodes if is_operation(node) and not is_conversion(node)]
+    operations = [node for graph in graphs for node in graph.nodes if is_operation(node) and not is_conversion(node)]
     for number, node in enumerate(operations):
         _mark(node, number)
     return operations

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from ptekit.binary import FORWARD, WEIGHTS_SUFFIX
 from ptekit.capture import capture
-from ptekit.data import DataSource, open_data, require_readable
+from ptekit.data import DataSource, data_by_method, open_data, require_readable
 from ptekit.evidence import Evidence
 from ptekit.files import PathLike
 from ptekit.isolation import undisturbed_process
-from ptekit.making import Maker
-from ptekit.models import ModelSource, load_model, with_inputs
-from ptekit.models.shapes import parse_shapes, with_shapes
+from ptekit.making import Maker, Method
+from ptekit.models import ModelSource, load_methods
+from ptekit.models.shapes import parse_shapes
 from ptekit.plan import Plan
 from ptekit.planning import plan_for, require_meaningful
 from ptekit.precision import Precision
@@ -28,6 +29,7 @@ from ptekit.targets.base import Target
 from ptekit.targets.flow import LowerOptions
 from ptekit.verify import Verdict, require_pass, verify
 from ptekit.verify.gates import Criteria
+from ptekit.verify.golden import pack_golden
 from ptekit.verify.observe import Subject
 from ptekit.warm_up import start_compiler
 
@@ -84,18 +86,24 @@ def export(
     with undisturbed_process(verbose=verbose):
         with progress.stage("Load"):
             model = model.converted() if isinstance(model, QatModel) else model
-            source = load_model(model, weights=weights, dynamic=target.has_dynamic_shapes)
-            source = with_shapes(with_inputs(source, args, kwargs, dynamic_shapes), input_shapes)
+            sources = load_methods(
+                model, args, kwargs, dynamic_shapes, input_shapes, weights=weights, dynamic=target.has_dynamic_shapes
+            )
+            title = next(iter(sources.values())).name
         with progress.stage("Capture"):
-            captured = capture(source)
+            captured = {name: capture(source) for name, source in sources.items()}
             plan = plan_for(captured, target, precision, plan)
             require_meaningful(plan, captured, has_quantizer=bool(quantizer), quantized_io=quantized_io)
-            require_data(target, plan.precision, has_data=data is not None or bool(captured.precision))
-            dataset = None if data is None else open_data(data, captured, check_samples, text_columns, label_column)
+            datasets = {}
+            for name, own in data_by_method(data, captured).items():
+                require_data(target, plan.precision, has_data=own is not None or bool(captured[name].precision))
+                if own is not None:
+                    datasets[name] = open_data(own, captured[name], check_samples, text_columns, label_column)
         with progress.stage("Rewrite"):
-            graph = rewrite(captured.graph, plan.rewrites)
-            operations = Operations(graph.module.graph)
-            plan = plan.keeping_on_cpu(operations.matching(keep_on_cpu, captured.graph.module.graph), "requested")
+            methods = {name: Method(x, rewrite(x.graph, plan.rewrites), datasets.get(name)) for name, x in captured.items()}
+            operations = Operations({name: method.rewritten for name, method in methods.items()})
+            requested = operations.matching(keep_on_cpu, (x.graph for x in captured.values()))
+            plan = plan.keeping_on_cpu(requested, "requested")
         options = LowerOptions(
             plan.precision,
             compile_specs=compile_specs,
@@ -103,33 +111,38 @@ def export(
             inline_delegates=inline_delegates,
             dump_delegates=dump_delegates,
         )
-        maker = Maker(captured, graph, operations, target, options, dataset, quantizer, quantized_io, bare, progress)
-        made = maker.make(plan)
+        made = Maker(methods, operations, target, options, quantizer, quantized_io, bare, progress).make(plan)
+        binary, companions = made.lowered.binary, dict(made.lowered.companions)
         verdict = Verdict(CheckReport(evidence=Evidence.NOT_RUN))
         if check:
             with progress.stage("Check"):
-                subject = Subject(
-                    made.lowered.pte, target, plan.precision, captured, made.graph, made.options.integer_io
-                )
-                verdict = verify(subject, dataset, criteria, progress)
+                subjects = [
+                    Subject(binary, name, target, plan.precision, x, made.graphs[name], made.options.integer_io)
+                    for name, x in captured.items()
+                ]
+                verdict = verify(subjects, datasets, criteria, progress)
                 if not dry_run:
-                    require_pass(verdict.report, f"{source.name} failed its check on {target}. No file was written.")
+                    require_pass(verdict.report, f"{title} failed its check on {target}. No file was written.")
+                    companions[GOLDEN_SUFFIX] = pack_golden(verdict.seen, criteria)
     report = Report(
-        model=source.name,
+        model=title,
         target=str(target),
         precision=plan.precision,
         dry_run=dry_run,
-        size_bytes=None if dry_run and target.missing_sdk() else len(made.lowered.pte),
-        inputs=tuple(map(str, captured.signature.inputs)),
+        size_bytes=None if dry_run and target.missing_sdk() else len(binary.pte),
+        weights_bytes=None if binary.ptd is None else len(binary.ptd),
+        inputs=tuple(
+            str(spec) if list(captured) == [FORWARD] else f"{name}({spec})"
+            for name, x in captured.items()
+            for spec in x.signature.inputs
+        ),
         quantized_io=made.options.integer_io if quantized_io else None,
         delegation=made.lowered.delegation,
         check=verdict.report,
         plan=made.plan,
-        notes=tuple(export_notes(captured, target, made)),
+        notes=tuple(dict.fromkeys(export_notes(captured.values(), target, made))),
         seconds=dict(progress.seconds),
     )
-    if dry_run:
-        return Program(None, report, made.lowered.companions)
-    return Program(
-        made.lowered.pte, report, made.lowered.companions | ({GOLDEN_SUFFIX: verdict.golden} if check else {})
-    )
+    if binary.ptd is not None and not dry_run:
+        companions[WEIGHTS_SUFFIX] = binary.ptd
+    return Program(None if dry_run else binary.pte, report, companions)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from ptekit.binary import FORWARD
 from ptekit.files import PathLike, read_bytes, write_together
 from ptekit.precision import Precision
 from ptekit.schema import Schema
@@ -25,9 +26,12 @@ class NodeRef(Schema):
     """Such as `aten::linear`."""
     ordinal: int = 0
     """Which use of the operator within that call."""
+    method: str = FORWARD
+    """Which method of the program."""
 
     def __str__(self) -> str:
-        return f"{self.operator} #{self.ordinal} in call {self.call} of {self.module or 'forward'}"
+        place = f"{self.operator} #{self.ordinal} in call {self.call} of {self.module or self.method}"
+        return f"{place}, in {self.method}" if self.module and self.method != FORWARD else place
 
 
 class KeptNode(NodeRef):

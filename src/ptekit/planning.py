@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
+from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.names import fingerprint
 from ptekit.errors import PtekitError, UsageError
@@ -10,24 +13,28 @@ from ptekit.precision import Precision
 from ptekit.targets.base import Target
 
 
-def plan_for(captured: Captured, target: Target, precision: Precision | None, given: Plan | None) -> Plan:
-    dynamic = [str(spec) for spec in captured.signature.inputs if spec.axes]
+def plan_for(methods: Mapping[str, Captured], target: Target, precision: Precision | None, given: Plan | None) -> Plan:
+    _require_joinable(methods, target)
+    dynamic = [str(spec) for captured in methods.values() for spec in captured.signature.inputs if spec.axes]
     if dynamic and not target.has_dynamic_shapes:
         raise PtekitError(f"{target} needs fixed shapes, but {dynamic[0]} is dynamic. Export a file for each size.")
-    precision = _precision_for(captured.precision, target, precision)
-    own = fingerprint(captured.graph.module.graph)
+    existing = next(iter(methods.values())).precision
+    precision = _precision_for(existing, target, precision)
+    own = fingerprint(*(methods[name].graph.module.graph for name in sorted(methods)))
     if given is not None and given.fingerprint != own:
         raise PtekitError("the plan was made for another graph: the model or its shapes changed. Export without it.")
     rewrites = tuple(target.rewrites(precision))
-    if captured.precision:
+    if existing:
         # Any other rewrite could come between a quantized operation and its conversions.
         rewrites = () if target.folds_quantize else ("unfold_weights",)
     return given or Plan(target=str(target), precision=precision, fingerprint=own, rewrites=rewrites)
 
 
-def require_meaningful(plan: Plan, captured: Captured, *, has_quantizer: bool, quantized_io: bool) -> None:
+def require_meaningful(plan: Plan, methods: Mapping[str, Captured], *, has_quantizer: bool, quantized_io: bool) -> None:
+    if quantized_io and list(methods) != [FORWARD]:
+        raise UsageError("--quantized-io is for a program whose one method is forward. Leave it out.")
     if has_quantizer or plan.keep_float:
-        if captured.precision:
+        if any(captured.precision for captured in methods.values()):
             raise UsageError("the model is already quantized. Leave out the quantizer and the plan's keep_float.")
         if not plan.precision.is_quantized:
             raise UsageError(
@@ -35,6 +42,18 @@ def require_meaningful(plan: Plan, captured: Captured, *, has_quantizer: bool, q
             )
     if quantized_io and not plan.precision.needs_calibration:
         raise UsageError(f"--quantized-io needs fixed ranges, and {plan.precision} has none. Use one such as -p int8.")
+
+
+def _require_joinable(methods: Mapping[str, Captured], target: Target) -> None:
+    if list(methods) != [FORWARD] and not target.has_methods:
+        raise PtekitError(f"a program for {target} has one method, forward. Export a file for each method.")
+    if len({captured.precision for captured in methods.values()}) > 1:
+        raise PtekitError("the methods are not all quantized alike. Export the float model, or a file for each.")
+    if len(methods) > 1 and (stateful := [name for name, captured in methods.items() if captured.graph.state]):
+        raise PtekitError(
+            f"the method {stateful[0]} updates a buffer, and methods cannot share state.\n"
+            "  Pass that state as an input and return it, or export the method alone."
+        )
 
 
 def _precision_for(existing: Precision | None, target: Target, named: Precision | None) -> Precision:

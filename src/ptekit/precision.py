@@ -9,6 +9,7 @@ from ptekit.errors import UsageError, did_you_mean
 
 class Precision(str, Enum):  # noqa: UP042  A vendor's Python may have no StrEnum.
     FP32 = "fp32"
+    TF32 = "tf32"
     FP16 = "fp16"
     BF16 = "bf16"
     INT8 = "int8"
@@ -36,7 +37,11 @@ class Precision(str, Enum):  # noqa: UP042  A vendor's Python may have no StrEnu
 
     @property
     def is_quantized(self) -> bool:
-        return self not in (Precision.FP32, Precision.FP16, Precision.BF16)
+        return self is not Precision.FP32 and not self.is_narrow_float
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self in (Precision.TF32, Precision.FP16, Precision.BF16)
 
     @property
     def needs_calibration(self) -> bool:

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.capture import Captured, capture
-from ptekit.data import DataSource, open_data, require_readable
+from ptekit.data import DataSource, data_by_method, open_data, require_readable
 from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike
 from ptekit.isolation import undisturbed_process
-from ptekit.models import ModelSource, load_model, with_inputs
+from ptekit.models import ModelSource, load_methods
 from ptekit.models.model import Model
 from ptekit.models.shapes import with_shapes
 from ptekit.precision import Precision
 from ptekit.program import GOLDEN_SUFFIX, companion_path
 from ptekit.progress import Progress
 from ptekit.report import CheckReport
-from ptekit.runtime.loaded import LoadedProgram, load
+from ptekit.runtime.loaded import load
+from ptekit.runtime.method import LoadedMethod
 from ptekit.tensors import tensors_in
 from ptekit.verify import require_pass, verify
 from ptekit.verify.gates import Criteria
@@ -57,16 +58,18 @@ def check(
         with progress.stage("Load"):
             program = load(file)
             if model is not None:
-                captured = _capture_like(program, with_inputs(load_model(model, weights=weights), args, kwargs, None))
+                sources = load_methods(model, args, kwargs, weights=weights)
+                subjects = [_subject(program.method(name), source, precision) for name, source in sources.items()]
         with progress.stage("Check"):
             if model is None:
                 report = check_golden(program, _golden_path(Path(file).expanduser()), min_sqnr)
             else:
-                own = program.metadata.plan.precision if program.metadata else program.target.precisions()[0]
-                gate = Precision.parse(precision or captured.precision or own)
-                subject = Subject(program.pte, program.target, gate, captured, None, program.integer_io)
-                dataset = None if data is None else open_data(data, captured, check_samples, text_columns, label_column)
-                report = verify(subject, dataset, criteria, progress).report
+                datasets = {
+                    subject.method: open_data(own, subject.captured, check_samples, text_columns, label_column)
+                    for subject, own in zip(subjects, data_by_method(data, sources).values(), strict=True)
+                    if own is not None
+                }
+                report = verify(subjects, datasets, criteria, progress).report
             require_pass(report, f"{file} failed its check.")
     return report
 
@@ -78,7 +81,14 @@ def _golden_path(file: Path) -> Path:
     return path
 
 
-def _capture_like(program: LoadedProgram, model: Model) -> Captured:
+def _subject(method: LoadedMethod, model: Model, precision: str | Precision | None) -> Subject:
+    captured = _capture_like(method, model)
+    own = method.metadata.plan.precision if method.metadata else method.target.precisions()[0]
+    gate = Precision.parse(precision or captured.precision or own)
+    return Subject(method.binary, method.name, method.target, gate, captured, None, method.integer_io)
+
+
+def _capture_like(program: LoadedMethod, model: Model) -> Captured:
     """Capture the model with the shapes that the file takes."""
     own = tensors_in((model.args, model.kwargs))
     if own and len(own) != len(program.inputs):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from ptekit.capture.graph import Graph
 from ptekit.capture.names import node_refs
 from ptekit.errors import PtekitError, did_you_mean
 from ptekit.nodes import is_conversion, is_operation, mark_origins, module_path, operator_name
@@ -23,11 +24,11 @@ _OPERATOR = re.compile(r"(?:torch\.ops\.)?(aten)\.([^.]+)(?:\.\w+)?|(\w+)::([^.]
 
 
 class Operations:
-    """The operations of a graph, numbered by their origin marks."""
+    """The operations of all methods, numbered by their origin marks."""
 
-    def __init__(self, graph: fx.Graph) -> None:
-        self.nodes = mark_origins(graph)
-        refs = {node: ref for ref, node in node_refs(graph).items()}
+    def __init__(self, graphs: Mapping[str, Graph]) -> None:
+        self.nodes = mark_origins(*(graph.module.graph for graph in graphs.values()))
+        refs = {node: ref for name, graph in graphs.items() for ref, node in node_refs(graph.module.graph, name).items()}
         self.refs = [refs[node] for node in self.nodes]
 
     def numbers(self, refs: Iterable[NodeRef]) -> list[int]:
@@ -38,11 +39,12 @@ class Operations:
                 raise PtekitError(f"the plan names {ref}, but the model has no such operation. {nearest}")
         return [numbers[ref] for ref in refs]
 
-    def matching(self, patterns: str | Sequence[str], captured: fx.Graph) -> list[NodeRef]:
-        """`captured` is the graph before the rewrites, to tell a misspelt name from one that they removed."""
+    def matching(self, patterns: str | Sequence[str], captured: Iterable[Graph]) -> list[NodeRef]:
+        """`captured` has the graphs before the rewrites, to tell a misspelt name from one that they removed."""
         chosen: set[fx.Node] = set()
+        before = [node for graph in captured for node in graph.module.graph.nodes]
         for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
-            chosen.update(_matches(pattern, self.nodes) or _refuse(pattern, self.nodes, captured))
+            chosen.update(_matches(pattern, self.nodes) or _refuse(pattern, self.nodes, before))
         return [ref for ref, node in zip(self.refs, self.nodes, strict=True) if node in chosen]
 
 
@@ -53,8 +55,8 @@ def _matches(pattern: str, nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return [node for node in nodes if any(fnmatchcase(_plain(name), wanted) for name in _operator_names(node))]
 
 
-def _refuse(pattern: str, nodes: Sequence[fx.Node], captured: fx.Graph) -> list[fx.Node]:
-    if _matches(pattern, [node for node in captured.nodes if is_operation(node) and not is_conversion(node)]):
+def _refuse(pattern: str, nodes: Sequence[fx.Node], captured: Sequence[fx.Node]) -> list[fx.Node]:
+    if _matches(pattern, [node for node in captured if is_operation(node) and not is_conversion(node)]):
         raise PtekitError(
             f"--keep-on-cpu {pattern} matches only what was folded into another layer, or removed. Name that layer."
         )

@@ -5,23 +5,28 @@ from __future__ import annotations
 import gc
 import os
 import sys
+from collections.abc import Mapping
 from importlib import import_module
 
 from ptekit.targets.base import Target
 from ptekit.upstream.runtime import stock_runtime
-from ptekit.worker import shared_worker
+from ptekit.worker import Worker, shared_worker
 
 
-def start_runtime(*, verbose: bool) -> None:
-    worker = shared_worker()
+def compiler_worker(target: Target) -> Worker:
+    return shared_worker(target.sdk_python, target.compiler_environment())
+
+
+def start_runtime(environment: Mapping[str, str] = {}, *, verbose: bool) -> None:
+    worker = shared_worker(None, environment)
     worker.verbose = verbose
-    worker.begin(_follow_caller, dict(os.environ), [os.path.abspath(path) for path in sys.path])
+    worker.begin(_follow_caller, {**os.environ, **environment}, [os.path.abspath(path) for path in sys.path])
     worker.begin(stock_runtime)
 
 
 def start_compiler(target: Target, *, verbose: bool) -> None:
-    start_runtime(verbose=verbose)
-    worker = shared_worker(target.sdk_python)
+    start_runtime(target.compiler_environment(), verbose=verbose)
+    worker = compiler_worker(target)
     worker.verbose = verbose
     worker.begin(_import_compiler, target)
 

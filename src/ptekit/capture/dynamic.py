@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,10 +24,10 @@ def requested_dims(model: Model) -> list[Dims]:
     arguments, spec = model.arguments(), model.dynamic_shapes
     if isinstance(spec, ShapesCollection):
         spec = spec.dynamic_shapes(model.module, model.args, model.kwargs)
-    parameters = inspect.signature(model.module.forward).parameters
+    parameters = model.call_signature().parameters
     if isinstance(spec, list | tuple):
         # torch.export pairs them in the order of forward's parameters, whatever the order of kwargs.
-        bound = inspect.signature(model.module.forward).bind(*model.args, **model.kwargs).arguments
+        bound = model.call_signature().bind(*model.args, **model.kwargs).arguments
         is_grouped = len(spec) == len(bound) and all(
             isinstance(item, list | tuple) for name, item in zip(bound, spec, strict=True) if name not in arguments
         )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx import traceback as fx_traceback
 
+from ptekit.binary import FORWARD
 from ptekit.models.model import Model
 from ptekit.signature import Layout
 from ptekit.tensors import Tensors, tensors_in, with_tensors
@@ -27,7 +29,8 @@ class FlatModule(nn.Module):
         # A closure, because torch.export takes tensors in attributes for constants and undoes writes to attributes.
         def call(tensors: Tensors) -> Tensors:
             args, kwargs = with_tensors((model.args, model.kwargs), tensors)
-            result = run_graph(model.module, *args, **kwargs)
+            method = partial(run_graph, model.module) if model.method == FORWARD else getattr(model.module, model.method)
+            result = method(*args, **kwargs)
             layouts[:] = [Layout.of(result)]
             return tensors_in(result)
 

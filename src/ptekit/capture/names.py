@@ -8,11 +8,12 @@ from collections import Counter
 import torch
 from torch import fx
 
+from ptekit.binary import FORWARD
 from ptekit.nodes import module_path, operator_name
 from ptekit.plan import NodeRef
 
 
-def node_refs(graph: fx.Graph) -> dict[NodeRef, fx.Node]:
+def node_refs(graph: fx.Graph, method: str = FORWARD) -> dict[NodeRef, fx.Node]:
     calls: dict[str, list[str]] = {}
     uses: Counter[tuple[str, int, str]] = Counter()
     refs = {}
@@ -25,16 +26,17 @@ def node_refs(graph: fx.Graph) -> dict[NodeRef, fx.Node]:
             if key not in keys:
                 keys.append(key)
             call = keys.index(key)
-            refs[NodeRef(module=module, call=call, operator=operator, ordinal=uses[module, call, operator])] = node
+            ordinal = uses[module, call, operator]
+            refs[NodeRef(module=module, call=call, operator=operator, ordinal=ordinal, method=method)] = node
             uses[module, call, operator] += 1
     return refs
 
 
-def fingerprint(graph: fx.Graph) -> str:
+def fingerprint(*graphs: fx.Graph) -> str:
     """Digest the operators, their wiring, their modules and the shapes of the weights."""
-    positions = {node: position for position, node in enumerate(graph.nodes)}
+    positions = {node: position for graph in graphs for position, node in enumerate(graph.nodes)}
     digest = hashlib.sha256()
-    for node in graph.nodes:
+    for node in positions:
         value = node.meta.get("val")
         weight = tuple(value.shape) if node.op == "get_attr" and isinstance(value, torch.Tensor) else None
         operator = operator_name(node) if node.op == "call_function" else node.op

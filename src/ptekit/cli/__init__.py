@@ -29,7 +29,7 @@ TextColumn = Annotated[list[str] | None, typer.Option(help="The table's text col
 LabelColumn = Annotated[str | None, typer.Option(help="The table's label column.")]
 Weights = Annotated[str | None, typer.Option(help="A state dict or safetensors file to load strictly, or 'random'.")]
 MaxDrop = Annotated[float, typer.Option(help="The points of the task's metric that quantization may cost.")]
-MinSqnr = Annotated[float | None, typer.Option(help="The least SQNR in dB.  [default: fp32 50, fp16 30, quantized 20]")]
+MinSqnr = Annotated[float | None, typer.Option(help="The least SQNR in dB.  [default: fp32 50, tf32 and fp16 30, else 20]")]
 CheckSamples = Annotated[
     int | None, typer.Option(help="How many samples to run through the file.  [default: by target]")
 ]
@@ -149,6 +149,7 @@ def run(
     inputs: Annotated[
         list[str] | None, typer.Argument(help="Texts, image or audio files, an .npz, or an .npy for each input.")
     ] = None,
+    method: Annotated[str | None, typer.Option(help="The method to run.  [default: forward]")] = None,
     pair: Annotated[str | None, typer.Option(help="A second text, for models that take pairs.")] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs in this .npz file.")] = None,
@@ -163,7 +164,7 @@ def run(
         start_runtime(verbose=verbose)
         from ptekit.cli.run import run_file
 
-        out.result(*run_file(file, inputs or [], pair, top, output, verbose=verbose))
+        out.result(*run_file(file, method, inputs or [], pair, top, output, verbose=verbose))
 
 
 @app.command()

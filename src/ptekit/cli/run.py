@@ -19,7 +19,8 @@ from ptekit.files import write_together
 from ptekit.isolation import undisturbed_process
 from ptekit.metadata import Metadata
 from ptekit.report.terminal import Row
-from ptekit.runtime.loaded import LoadedProgram, load
+from ptekit.runtime.loaded import load
+from ptekit.runtime.method import LoadedMethod
 from ptekit.tensors import Tensors, dtype_name
 from ptekit.verify.accuracy import probabilities
 
@@ -28,12 +29,12 @@ _MOST_VALUES_IN_JSON = 4096
 
 
 def run_file(
-    file: Path, inputs: Sequence[str], pair: str | None, top: int, output: Path | None, *, verbose: bool
+    file: Path, method: str | None, inputs: Sequence[str], pair: str | None, top: int, output: Path | None, *, verbose: bool
 ) -> tuple[dict[str, Any], list[Row]]:
     if output and output.suffix.lower() != ".npz":
         raise UsageError(f"the outputs are saved as NumPy arrays. Name a file that ends in .npz, not {output}.")
     with undisturbed_process(verbose=verbose):
-        program = load(file)
+        program = load(file).method(method)
         calls = [(name, rows, program.run(tensors)) for name, tensors, rows in _calls(program, inputs, pair)]
     count = len(calls[0][2])
     names = program.metadata.signature.output_names if program.metadata else [f"output.{i}" for i in range(count)]
@@ -52,7 +53,7 @@ def run_file(
 
 
 def _calls(
-    program: LoadedProgram, inputs: Sequence[str], pair: str | None
+    program: LoadedMethod, inputs: Sequence[str], pair: str | None
 ) -> Iterator[tuple[str, Tensors, int | None]]:
     """Yield each call's name, its tensors, and how many of its rows are real if not all."""
     about = program.metadata

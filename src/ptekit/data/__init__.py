@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.data import folder, npz, table
 from ptekit.data.batching import Piece, Sample, join_rows
@@ -53,6 +54,20 @@ class Dataset:
 
     def _samples(self, sources: Iterable[Callable[[], Iterable[Piece]]]) -> Iterator[Sample]:
         return join_rows(chain.from_iterable(source() for source in sources), self.reader.signature)
+
+
+def data_by_method(data: DataSource | None, names: Collection[str]) -> Mapping[str, DataSource | None]:
+    """With several methods, a dict gives each its own data. Other data is for `forward`, or if random for all."""
+    if len(names) == 1 and not (isinstance(data, Mapping) and list(data) == list(names)):
+        return dict.fromkeys(names, data)
+    if data is None or (isinstance(data, str) and data == RANDOM):
+        return dict.fromkeys(names, data)
+    given = data if isinstance(data, Mapping) else {FORWARD: data}
+    if not set(given) <= set(names):
+        raise PtekitError(f"say which method the data is for: pass data= as a dict, with keys among {', '.join(names)}.")
+    for source in given.values():
+        require_readable(source)
+    return {name: given.get(name) for name in names}
 
 
 def require_readable(data: DataSource | None) -> None:

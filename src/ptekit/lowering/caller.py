@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ptekit.binary import Binary
 from ptekit.errors import PtekitError, explained
 from ptekit.integer_io import IntegerIo
-from ptekit.lowering.compiler import compile_archive, try_archive
+from ptekit.lowering.compiler import Archives, compile_archives, try_archives
 from ptekit.report import Delegation
 from ptekit.runtime import host
 from ptekit.targets.base import Target
 from ptekit.targets.flow import LowerOptions
+from ptekit.warm_up import compiler_worker
 from ptekit.worker import WorkerError, shared_worker
 
 if TYPE_CHECKING:
@@ -25,9 +27,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Lowered:
-    pte: bytes = b""
+    binary: Binary = field(default_factory=Binary)
     delegation: Delegation | None = None
     companions: dict[str, bytes] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
 
 def serialize(graph: Graph) -> bytes:
@@ -39,25 +42,26 @@ def serialize(graph: Graph) -> bytes:
     return archive.getvalue()
 
 
-def lower(archive: bytes, target: Target, options: LowerOptions) -> Lowered:
-    work = f"lowering for {target}"
-    compiled = shared_worker(target.sdk_python).call(work, compile_archive, archive, target, options)
+def lower(archives: Archives, target: Target, options: LowerOptions) -> Lowered:
+    worker = compiler_worker(target)
+    compiled = worker.call(f"lowering for {target}", compile_archives, archives, target, options)
     delegation = Delegation.model_validate(compiled.placement)
     if target.is_accelerator and not delegation.partitions:
         reasons = "; ".join(f"{op.operator}: {op.reason}" for op in delegation.on_cpu[:3])
         raise PtekitError(f"{target} takes none of the operations ({reasons}). Use another precision, or a CPU target.")
     # Asked of our own runtime, whichever ExecuTorch made the file.
-    if missing := shared_worker().call("listing the runtime's kernels", host.missing_kernels, compiled.kernels):
+    runtime = shared_worker() if target.sdk_python else worker
+    if missing := runtime.call("listing the runtime's kernels", host.missing_kernels, compiled.kernels):
         raise PtekitError(f"ExecuTorch's runtime has no kernel for {missing[0]}. Use other operators there.")
-    return Lowered(compiled.pte, delegation, compiled.companions)
+    return Lowered(compiled.binary, delegation, compiled.companions, compiled.notes)
 
 
-def compiles(archive: bytes, target: Target, options: LowerOptions, withheld: Collection[int]) -> bool:
+def compiles(archives: Archives, target: Target, options: LowerOptions, withheld: Collection[int]) -> bool:
     """Tell whether the vendor's compiler gets through with these operations on the CPU as well."""
     on_cpu = {**options.on_cpu, **dict.fromkeys(withheld, "")}
     trial = replace(options, on_cpu=on_cpu, etrecord=False, integer_io=IntegerIo())
     try:
-        shared_worker(target.sdk_python).call(f"lowering for {target}", try_archive, archive, target, trial)
+        compiler_worker(target).call(f"lowering for {target}", try_archives, archives, target, trial)
     except WorkerError as error:
         if not error.is_fault:
             raise

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from ptekit.binary import Binary
 from ptekit.errors import explained
 from ptekit.runtime import stand_ins
 from ptekit.targets.base import Target
@@ -15,20 +17,25 @@ from ptekit.targets.flow import Lowering, LowerOptions
 
 ETRECORD_SUFFIX = ".etrecord"
 
+Archives = Mapping[str, bytes]
+"""Each method's serialized graph."""
+
 
 @dataclass(frozen=True)
 class Compiled:
-    pte: bytes
+    binary: Binary
     placement: dict[str, Any]
     kernels: frozenset[str]
     """The CPU kernels that the program calls."""
     companions: dict[str, bytes]
+    notes: tuple[str, ...]
 
 
-def compile_archive(archive: bytes, target: Target, options: LowerOptions) -> Compiled:
-    lowering = _lower(archive, target, options)
+def compile_archives(archives: Archives, target: Target, options: LowerOptions) -> Compiled:
+    lowering = _lower(archives, target, options)
     from ptekit.lowering.edge import to_executorch
     from ptekit.lowering.placement import placement
+    from ptekit.upstream.exir import weights_file
 
     places = placement(lowering, options.on_cpu)
     companions = _delegates(lowering) if options.dump_delegates else {}
@@ -41,24 +48,24 @@ def compile_archive(archive: bytes, target: Target, options: LowerOptions) -> Co
     plans = program.executorch_program.execution_plan
     kernels = frozenset(f"{kernel.name}.{kernel.overload}".rstrip(".") for plan in plans for kernel in plan.operators)
     stand_ins.keep(program.buffer, lowering.stand_in)
-    return Compiled(program.buffer, places, kernels, companions)
+    return Compiled(Binary(program.buffer, weights_file(program)), places, kernels, companions, lowering.notes)
 
 
-def try_archive(archive: bytes, target: Target, options: LowerOptions) -> None:
+def try_archives(archives: Archives, target: Target, options: LowerOptions) -> None:
     """Go only as far as the vendor's compiler."""
-    _lower(archive, target, options)
+    _lower(archives, target, options)
 
 
-def _lower(archive: bytes, target: Target, options: LowerOptions) -> Lowering:
+def _lower(archives: Archives, target: Target, options: LowerOptions) -> Lowering:
     target.start()
     import executorch.exir  # noqa: F401  It registers the quantized operators that the archive may hold.
 
-    return target.lower(torch.export.load(io.BytesIO(archive)), options)
+    return target.lower({name: torch.export.load(io.BytesIO(x)) for name, x in archives.items()}, options)
 
 
 def _delegates(lowering: Lowering) -> dict[str, bytes]:
-    from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+    from ptekit.lowering.edge import partitions_of
 
-    partitions = get_lowered_backend_modules(lowering.edge.exported_program().graph_module)
+    partitions = partitions_of(lowering.edge)
     compiled = {f".delegate{index}.bin": bytes(part.processed_bytes) for index, part in enumerate(partitions)}
     return {suffix: content for suffix, content in compiled.items() if content} | dict(lowering.intermediates)

@@ -8,6 +8,7 @@ from typing import Any
 
 from executorch import exir
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.exir.passes.quantize_io_pass import quantize_input, quantize_output
 from torch import fx
@@ -20,19 +21,21 @@ from ptekit.targets.flow import Flow, Lowering, LowerOptions
 from ptekit.upstream.exir import lift_constants
 
 
-def to_edge_and_lower(flow: Flow, options: LowerOptions) -> Lowering:
-    restore_origins(flow.program.graph)
-    if not flow.makes_integer_io:
-        _cut_conversions(flow.program, options.integer_io)
+def to_edge_and_lower(flows: Mapping[str, Flow], options: LowerOptions) -> Lowering:
+    for flow in flows.values():
+        restore_origins(flow.program.graph)
+        if not flow.makes_integer_io:
+            _cut_conversions(flow.program, options.integer_io)
+    first = next(iter(flows.values()))
     edge = exir.to_edge_transform_and_lower(
-        flow.program,
-        transform_passes=flow.passes,
-        partitioner=flow.partitioner and [_Withholding(flow, options.on_cpu)],
+        {name: flow.program for name, flow in flows.items()},
+        transform_passes=first.passes,
+        partitioner={name: [_Withholding(flow, options.on_cpu)] for name, flow in flows.items() if flow.partitioner},
         constant_methods={**options.constant_methods, **options.integer_io.constant_methods()},
-        compile_config=options.edge_config or flow.edge_config,
+        compile_config=options.edge_config or first.edge_config,
         generate_etrecord=options.etrecord,
     )
-    return flow.finish(edge)
+    return first.finish(edge)
 
 
 def partition(flow: Flow, edge: exir.EdgeProgramManager) -> Lowering:
@@ -42,9 +45,18 @@ def partition(flow: Flow, edge: exir.EdgeProgramManager) -> Lowering:
     return flow.finish(edge.to_backend(flow.partitioner) if flow.partitioner else edge)
 
 
+def programs_of(edge: exir.EdgeProgramManager) -> list[ExportedProgram]:
+    return [edge.exported_program(name) for name in sorted(edge.methods)]
+
+
+def partitions_of(edge: exir.EdgeProgramManager) -> list[Any]:
+    """List the delegates, by the name of their method and then in the order of its graph."""
+    return [part for program in programs_of(edge) for part in get_lowered_backend_modules(program.graph_module)]
+
+
 def to_executorch(edge: exir.EdgeProgramManager, *, inline_delegates: bool) -> exir.ExecutorchProgramManager:
     # By default a buffer that the model updates starts out uninitialized.
-    has_state = bool(edge.exported_program().graph_signature.buffers_to_mutate)
+    has_state = any(program.graph_signature.buffers_to_mutate for program in programs_of(edge))
     passes = [InitializedMutableBufferPass([""])] if has_state else []
     config = exir.ExecutorchBackendConfig(passes=passes, extract_delegate_segments=not inline_delegates)
     return edge.to_executorch(config)

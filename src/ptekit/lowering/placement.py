@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch import fx
 
+from ptekit.lowering.edge import partitions_of, programs_of
 from ptekit.nodes import is_conversion, is_operation, is_scale, module_path, operator_name, origin
 from ptekit.targets.flow import Lowering
 
@@ -19,12 +19,11 @@ _PRODUCTS = {"aten::linear": 0, "aten::mm": 0, "aten::bmm": 0, "aten::matmul": 0
 
 def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
     """Give the fields of a report's `Delegation`, as plain data that crosses from any interpreter."""
-    module = lowering.edge.exported_program().graph_module
-    partitions = get_lowered_backend_modules(module)
+    partitions = partitions_of(lowering.edge)
     inside = [
         node for part in partitions for node in _operations(part.original_module.graph) if not _only_marks_types(node)
     ]
-    outside = _operations(module.graph)
+    outside = [node for program in programs_of(lowering.edge) for node in _operations(program.graph)]
 
     def reason(node: fx.Node) -> str:
         if (number := origin(node)) is not None and number in kept:

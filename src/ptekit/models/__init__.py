@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from ptekit.errors import PtekitError
+from ptekit.binary import FORWARD
+from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike
+from ptekit.models.methods import as_methods
 from ptekit.models.model import Model
+from ptekit.models.shapes import with_shapes
 from ptekit.models.weights import RANDOM, load_weights
 from ptekit.preflight import source_of
 from ptekit.preprocess import Recipe
+from ptekit.signature import TensorSpec
 
-ModelSource = nn.Module | ExportedProgram | Model | PathLike
+ModelSource = nn.Module | ExportedProgram | Model | PathLike | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,20 +37,47 @@ class Request:
     """Whether the target can take dynamic shapes."""
 
 
-def load_model(source: ModelSource, *, weights: PathLike | None = None, dynamic: bool = True) -> Model:
+def load_methods(
+    source: ModelSource,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    shapes: Sequence[TensorSpec] = (),
+    *,
+    weights: PathLike | None = None,
+    dynamic: bool = True,
+) -> dict[str, Model]:
+    """Give a model for each method of the program. Most sources have only `forward`."""
+    loaded = load_model(source, weights=weights, dynamic=dynamic)
+    if isinstance(loaded, Model):
+        return {FORWARD: with_shapes(with_inputs(loaded, args, kwargs, dynamic_shapes), shapes)}
+    if shapes or any(given is not None for given in (args, kwargs, dynamic_shapes, weights)):
+        raise UsageError(
+            "with a dict of methods, each brings its own inputs and weights, as in ptekit.Model(module, args).\n"
+            "  Leave out args, kwargs, dynamic_shapes, --shape and --weights."
+        )
+    return loaded
+
+
+def load_model(
+    source: ModelSource, *, weights: PathLike | None = None, dynamic: bool = True
+) -> Model | dict[str, Model]:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         if weights == RANDOM:
             torch.manual_seed(0)  # So that a later check builds the same model.
-        model: Model = import_module(f"ptekit.models.{source_of(name)}").load(name, Request(weights is None, dynamic))
-        return model if weights is None else load_weights(model, weights)
+        loader = import_module(f"ptekit.models.{source_of(name)}")
+        model: Model | dict[str, Model] = loader.load(name, Request(weights is None, dynamic))
+        return load_weights(model, weights) if weights is not None and isinstance(model, Model) else model
     if weights is not None:
         raise PtekitError("weights= is for a model given by name. Load them into your module yourself.")
+    if isinstance(source, Mapping):
+        return as_methods(source)
     if isinstance(source, ExportedProgram):
         from ptekit.models.exported import from_program
 
         return from_program(source)
-    if not isinstance(source, nn.Module | Model):
+    if not isinstance(source, nn.Module | Model | MethodType):
         raise PtekitError(f"cannot export a {type(source).__name__}. Pass an nn.Module, an ExportedProgram or a name.")
     return source if isinstance(source, Model) else Model(source)
 

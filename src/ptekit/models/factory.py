@@ -11,10 +11,11 @@ from torch import nn
 
 from ptekit.errors import PtekitError, did_you_mean, explained
 from ptekit.models import Request
+from ptekit.models.methods import as_methods
 from ptekit.models.model import Model
 
 
-def load(name: str, request: Request) -> Model:
+def load(name: str, request: Request) -> Model | dict[str, Model]:
     file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
     path = Path(file).expanduser()
     if not path.is_file():
@@ -33,10 +34,12 @@ def load(name: str, request: Request) -> Model:
         raise PtekitError(f"{file} has no function {function!r}. Name one after a colon. {nearest}")
     with explained(f"{name} failed"):
         made = getattr(module, function)()
-    if isinstance(made, tuple | list) and len(made) == 2 and isinstance(made[0], nn.Module):
+    if isinstance(made, dict):
+        return as_methods(made, f"{path.name}:{function}")
+    if isinstance(made, tuple | list) and len(made) == 2 and callable(made[0]):
         made = Model(*made)
     if not isinstance(made, nn.Module | Model):
         raise PtekitError(
-            f"{name} returned a {type(made).__name__}. Return a module, (module, args) or a ptekit.Model."
+            f"{name} returned a {type(made).__name__}. Return a module, (module, args), a ptekit.Model or a dict of methods."
         )
     return replace(made if isinstance(made, Model) else Model(made), name=f"{path.name}:{function}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ptekit.binary import FORWARD
 from ptekit.errors import PtekitError
 from ptekit.preprocess import Recipe
 from ptekit.tensors import named_leaves
@@ -36,10 +37,17 @@ class Model:
     name: str = ""
     notes: tuple[str, ...] = ()
     """What the report should say about how the model was set up."""
+    method: str = FORWARD
+    """The module's method to export. A bound method, given as `module`, sets both."""
 
     def __post_init__(self) -> None:
+        if inspect.ismethod(bound := self.module) and isinstance(bound.__self__, nn.Module):
+            object.__setattr__(self, "module", bound.__self__)
+            object.__setattr__(self, "method", bound.__name__)
         if not isinstance(self.module, nn.Module):
             raise PtekitError(f"a Model's module must be an nn.Module, not {type(self.module).__name__}.")
+        if not callable(getattr(self.module, self.method, None)):
+            raise PtekitError(f"{type(self.module).__name__} has no method {self.method!r}. Name one that it has.")
         args = () if self.args is None else self.args
         object.__setattr__(self, "args", tuple(args) if type(args) in (tuple, list) else (args,))
         object.__setattr__(self, "kwargs", dict(self.kwargs or {}))
@@ -47,13 +55,16 @@ class Model:
         if self.labels is not None:
             object.__setattr__(self, "labels", tuple(map(str, self.labels)))
 
+    def call_signature(self) -> inspect.Signature:
+        return inspect.signature(getattr(self.module, self.method))
+
     def positional_names(self) -> tuple[str, ...]:
         """Name the parameters of `forward` that can be passed by position, and each item of its `*args`."""
-        parameters = inspect.signature(self.module.forward).parameters.values()
+        parameters = self.call_signature().parameters.values()
         names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None)
         if rest is None and len(self.args) > len(names):
-            raise PtekitError(f"got {len(self.args)} example inputs, but forward takes ({', '.join(names)}).")
+            raise PtekitError(f"got {len(self.args)} example inputs, but {self.method} takes ({', '.join(names)}).")
         return (*names, *(f"{rest}.{index}" for index in range(len(self.args) - len(names))))
 
     def arguments(self) -> dict[str, Any]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from ptekit.evidence import Evidence
 from ptekit.integer_io import IntegerIo
@@ -81,12 +82,27 @@ class CheckReport(Schema):
     notes: tuple[str, ...] = ()
     failures: tuple[str, ...] = ()
     passed: bool | None = None
-    """Whether every gate was met, the budget included. None if nothing was run."""
+    """Whether every gate was met, the budget included. None if none failed, but the file is still to be run."""
+    methods: dict[str, CheckReport] = Field(default_factory=dict)
+    """Each method's own outputs, accuracy and latency, if there are several."""
+
+    @classmethod
+    def joined(cls, methods: Mapping[str, CheckReport]) -> CheckReport:
+        first, *others = methods.values()
+        if not others:
+            return first
+        return cls(
+            evidence=first.evidence,
+            inputs_run=sum(own.inputs_run for own in methods.values()),
+            notes=tuple(dict.fromkeys(note for own in methods.values() for note in own.notes)),
+            failures=tuple(f"{name}: {failure}" for name, own in methods.items() for failure in own.failures),
+            methods=dict(methods),
+        )
 
     @model_validator(mode="before")
     @classmethod
     def _with_verdict(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict) or fields.get("evidence") == Evidence.NOT_RUN:
+        if not isinstance(fields, dict) or (fields.get("evidence") == Evidence.NOT_RUN and not fields.get("failures")):
             return fields
         return fields | {"passed": not fields.get("failures")}
 
@@ -104,6 +120,8 @@ class Report(Schema):
     dry_run: bool = False
     size_bytes: int | None
     """None after a dry run without the vendor's compiler."""
+    weights_bytes: int | None = None
+    """The size of the .ptd, if the weights have a file of their own."""
     inputs: tuple[str, ...]
     quantized_io: IntegerIo | None = None
     delegation: Delegation | None

@@ -35,10 +35,13 @@ def size_text(size: int) -> str:
 
 def report_rows(report: Report, file: str | None = None, companions: Sequence[str] = ()) -> Iterator[Row]:
     if report.dry_run:
-        outcomes = {True: "the check passed", False: "the check FAILED", None: "nothing was checked"}
+        unsettled = "only the graph was checked" if report.check.inputs_run else "nothing was checked"
+        outcomes = {True: "the check passed", False: "the check FAILED", None: unsettled}
         yield "Dry run", f"no .pte was written; {outcomes[report.check.passed]}"
     if report.size_bytes is not None:
-        yield ("File", f"{file}, {size_text(report.size_bytes)}") if file else ("Size", size_text(report.size_bytes))
+        size = size_text(report.size_bytes)
+        size += "" if report.weights_bytes is None else f", and {size_text(report.weights_bytes)} of weights in the .ptd"
+        yield ("File", f"{file}, {size}") if file else ("Size", size)
     yield from _listed("Also", list(companions))
     yield "Model", f"{report.model}, {report.precision} for {report.target}"
     yield from _listed("Inputs", list(report.inputs))
@@ -51,14 +54,18 @@ def report_rows(report: Report, file: str | None = None, companions: Sequence[st
 
 
 def check_rows(check: CheckReport) -> Iterator[Row]:
-    yield from (("Accuracy", _accuracy_text(accuracy)) for accuracy in check.accuracy)
-    worst_first = sorted(check.outputs, key=lambda output: output.sqnr_db)
-    yield from _listed("Error", [f"{output.name}: {_error_text(output.sqnr_db)}" for output in worst_first])
+    parts = {f"{name}: ": own for name, own in check.methods.items()} or {"": check}
+    for method, own in parts.items():
+        yield from (("Accuracy", method + _accuracy_text(accuracy)) for accuracy in own.accuracy)
+        worst_first = sorted(own.outputs, key=lambda output: output.sqnr_db)
+        yield from _listed("Error", [f"{method}{x.name}: {_error_text(x.sqnr_db)}" for x in worst_first])
+    meaning = _MEANINGS[Evidence.SIMULATED if check.evidence.is_of_the_graph and check.inputs_run else check.evidence]
     count = f", {check.inputs_run} inputs" if check.inputs_run else ""
-    yield "Evidence", f"{check.evidence} ({_MEANINGS[check.evidence]}{count})"
-    if check.latency:
-        yield "Latency", f"{check.latency.median_ms:.2f} ms on this host, {check.latency.threads} threads"
-    elif check.evidence is Evidence.EMULATED:
+    yield "Evidence", f"{check.evidence} ({meaning}{count})"
+    for method, own in parts.items():
+        if own.latency:
+            yield "Latency", f"{method}{own.latency.median_ms:.2f} ms on this host, {own.latency.threads} threads"
+    if check.evidence is Evidence.EMULATED:
         yield "Latency", "not measured: an emulator's time says nothing about the device"
     yield from (("Failed", failure.replace("\n  ", " ")) for failure in check.failures)
     yield from (("Note", note) for note in check.notes)

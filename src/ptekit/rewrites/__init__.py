@@ -1,4 +1,4 @@
-"""Graph rewrites. Each edits a private copy of the graph and, `to_half` aside, leaves its results as they were."""
+"""Graph rewrites. Each edits a private copy of the graph and, narrower types aside, leaves its results as they were."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from torch import fx
 
 from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, did_you_mean, explained
-from ptekit.rewrites.attention import bounded_attention, plain_attention
+from ptekit.rewrites.attention import batched_attention, bounded_attention, fused_attention, plain_attention
 from ptekit.rewrites.batch_norm import fold_batch_norm
 from ptekit.rewrites.constants import fold_constants
+from ptekit.rewrites.convolution import dense_convolution
 from ptekit.rewrites.duplicates import merge_duplicates
-from ptekit.rewrites.half import to_half
+from ptekit.rewrites.half import to_bfloat16, to_half
 from ptekit.rewrites.linear import matmul_to_linear
 from ptekit.rewrites.no_ops import drop_no_ops
 from ptekit.rewrites.pointwise import linear_to_convolution
@@ -22,15 +23,19 @@ from ptekit.rewrites.unfold import unfold_weights
 REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
     function.__name__: function
     for function in (
+        batched_attention,
         bounded_attention,
+        dense_convolution,
         drop_no_ops,
         fold_batch_norm,
         fold_constants,
+        fused_attention,
         hardtanh_to_relu6,
         linear_to_convolution,
         matmul_to_linear,
         merge_duplicates,
         plain_attention,
+        to_bfloat16,
         to_half,
         unfold_weights,
     )

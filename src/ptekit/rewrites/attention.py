@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ SCORES_PER_GROUP = 1 << 18
 MOST_GROUPS = 16
 # A key that scores this far below the others gets no weight, and the scores keep most of their quantized range.
 FINITE_MASK = -64.0
+# The widths of a head for which the fused kernel's tiles are valid.
+FUSED_WIDTHS = range(16, 257)
 
 
 def plain_attention(module: fx.GraphModule) -> None:
@@ -35,8 +38,52 @@ def bounded_attention(module: fx.GraphModule) -> None:
     _replace_attention(module, _mix, FINITE_MASK)
 
 
-def _replace_attention(module: fx.GraphModule, mix: Callable[..., Tensor], masked: float) -> None:
-    for node in module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
+def batched_attention(module: fx.GraphModule) -> None:
+    """For GPUs, which want all heads in one launch."""
+    _replace_attention(module, _mix, -math.inf)
+
+
+def fused_attention(module: fx.GraphModule) -> None:
+    """Leave whole what ExecuTorch's fused GPU kernel can take, with the mask in the one shape that it accepts."""
+    _replace_attention(module, _mix, -math.inf, unless=_is_fusable)
+    for node in filter(_is_fusable, _attentions(module)):
+        own = named_arguments(node)
+        replace_with(node, _with_full_mask, own | {"attn_mask": _unexpanded(own["attn_mask"])})
+
+
+def _attentions(module: fx.GraphModule) -> list[fx.Node]:
+    return list(module.graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default))
+
+
+def _is_fusable(node: fx.Node) -> bool:
+    own = named_arguments(node)
+    own = value_of(own | {"attn_mask": _unexpanded(own["attn_mask"])})
+    query, key, value, mask = (own[name] for name in ("query", "key", "value", "attn_mask"))
+    if not query.ndim == key.ndim == value.ndim == 4 or own["dropout_p"] or own["scale"] == 0:
+        return False
+    if mask is not None and (mask.dtype != torch.bool or own["is_causal"]):
+        return False
+    pairs = [(query.shape[0], key.shape[0]), *zip(key.shape, value.shape, strict=True)]
+    pairs += [] if own["enable_gqa"] else [(query.shape[1], key.shape[1])]
+    pairs += [(query.shape[2], key.shape[2])] if own["is_causal"] else []
+    pairs += [(mask.shape[-3], 1)] if mask is not None and mask.ndim > 2 else []
+    width = query.shape[-1]
+    return isinstance(width, int) and width in FUSED_WIDTHS and all(statically_known_true(a == b) for a, b in pairs)
+
+
+def _with_full_mask(query: Tensor, key: Tensor, attn_mask: Tensor | None, **others: Any) -> Tensor:
+    if attn_mask is not None:
+        attn_mask = attn_mask.expand(query.shape[0], 1, query.shape[2], key.shape[2])
+    return torch.nn.functional.scaled_dot_product_attention(query, key, attn_mask=attn_mask, **others)
+
+
+def _replace_attention(
+    module: fx.GraphModule,
+    mix: Callable[..., Tensor],
+    masked: float,
+    unless: Callable[[fx.Node], bool] = lambda node: False,
+) -> None:
+    for node in filterfalse(unless, _attentions(module)):
         arguments = named_arguments(node)
         query, key, value = value_of([arguments[name] for name in ("query", "key", "value")])
         has_fixed_width = isinstance(query.shape[-1], int)

@@ -1,4 +1,4 @@
-"""Store weights and do the heavy work in float16, while inputs and outputs keep the model's own dtypes.
+"""Store weights and do the heavy work in 16 bits, while inputs and outputs keep the model's own dtypes.
 
 As under autocast, matrix products are narrowed, operators that overflow easily are widened, and the rest follow
 their inputs.
@@ -15,6 +15,7 @@ from ptekit.rewrites.editing import add_call, add_constant, constant_value, refr
 from ptekit.upstream.torch_internals import is_aten
 
 aten = torch.ops.aten
+Kinds = tuple[Any, ...]
 
 _NARROW = (
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.conv_transpose1d, aten.conv_transpose2d),
@@ -28,16 +29,23 @@ _EITHER = (
     *(aten.reshape, aten.flatten, aten.permute, aten.transpose, aten.t, aten.squeeze, aten.unsqueeze, aten.expand),
     *(aten.cat, aten.slice, aten.select, aten.pad, aten.constant_pad_nd, aten.adaptive_avg_pool2d, aten.mean),
 )
-_LARGEST = torch.finfo(torch.float16).max
 
 
 def to_half(module: fx.GraphModule) -> None:
+    _narrow(module, torch.float16, _NARROW, _EITHER)
+
+
+def to_bfloat16(module: fx.GraphModule) -> None:
+    _narrow(module, torch.bfloat16, (*_NARROW, aten.scaled_dot_product_attention), _EITHER)
+
+
+def _narrow(module: fx.GraphModule, narrow: torch.dtype, always: Kinds, following: Kinds) -> None:
     narrowed: set[fx.Node] = set()
     casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
     for node in list(module.graph.nodes):
         sources = [x for x in node.all_input_nodes if x in narrowed or _is_float32(x.meta.get("val"))]
-        is_narrow = _runs_in_half(module, node, sources, narrowed)
-        dtype = torch.float16 if is_narrow else torch.float32
+        is_narrow = _runs_narrow(module, node, sources, narrowed, narrow, always, following)
+        dtype = narrow if is_narrow else torch.float32
         for source in sources:
             if value_of(source).dtype != dtype:
                 if (source, dtype) not in casts:
@@ -52,16 +60,16 @@ def _is_float32(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.float32
 
 
-def _runs_in_half(module: fx.GraphModule, node: fx.Node, sources: list[fx.Node], narrowed: set[fx.Node]) -> bool:
+def _runs_narrow(module: fx.GraphModule, node: fx.Node, sources: list[fx.Node], narrowed: set[fx.Node], narrow: torch.dtype, always: Kinds, following: Kinds) -> bool:
     if not is_aten(node) or not _is_float32(node.meta.get("val")):
         return False
     constants = {source: x for source in sources if (x := constant_value(module, source)) is not None}
     numbers = [torch.tensor(x) for x in node.args if isinstance(x, float)]
-    if any((x.isfinite() & (x.abs() > _LARGEST)).any() for x in [*constants.values(), *numbers]):
+    if any((x.isfinite() & (x.abs() > torch.finfo(narrow).max)).any() for x in [*constants.values(), *numbers]):
         return False
     kind = node.target.overloadpacket  # type: ignore[union-attr]
     computed = set(sources) - constants.keys()
-    return kind in _NARROW or (kind in _EITHER and bool(computed) and computed <= narrowed)
+    return kind in always or (kind in following and bool(computed) and computed <= narrowed)
 
 
 def _cast(module: fx.GraphModule, source: fx.Node, dtype: torch.dtype, before: fx.Node) -> fx.Node:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ptekit.errors import PtekitError
+from ptekit.binary import FORWARD, Binary
 from ptekit.integer_io import METHOD_PATTERN, IntegerIo
 from ptekit.report import Latency
 from ptekit.runtime import stand_ins
@@ -26,9 +26,9 @@ _MOST_TIMED_RUNS = 30
 _programs: dict[int, Forward] = {}
 
 
-def open_program(handle: int, target: Target, pte: bytes) -> None:
+def open_program(handle: int, target: Target, binary: Binary, method: str) -> None:
     target.start()
-    _programs[handle] = target.open(pte) if target.evidence().is_of_the_file else stand_ins.take(pte)
+    _programs[handle] = target.open(binary, method) if target.evidence().is_of_the_file else stand_ins.take(binary.pte)
 
 
 def close_programs(handles: Sequence[int]) -> None:
@@ -58,19 +58,21 @@ def missing_kernels(kernels: Collection[str]) -> list[str]:
     )
 
 
-def describe(pte: bytes, names: Sequence[str]) -> tuple[dict[str, bytes], tuple[TensorSpec, ...], IntegerIo]:
-    """Return the bytes of the file's constant methods in `names`, the largest inputs of `forward`, and its scales."""
+def describe(
+    pte: bytes, method: str, names: Sequence[str]
+) -> tuple[list[bytes | None], tuple[TensorSpec, ...], IntegerIo]:
+    """Return the bytes of the file's constant methods in `names`, the largest inputs of `method`, and its scales."""
     program = stock_runtime().load_program(pte)
-    if "forward" not in program.method_names:
-        raise PtekitError(f"it has no method named forward, only {', '.join(sorted(program.method_names))}.")
-    present = program.method_names & set(names)
-    constants = {name: program.load_method(name).execute([])[0].numpy().tobytes() for name in present}
-    forward = program.metadata("forward")
+    constants = [
+        program.load_method(name).execute([])[0].numpy().tobytes() if name in program.method_names else None
+        for name in names
+    ]
+    forward = program.metadata(method)
     tensors = [forward.input_tensor_meta(index) for index in range(forward.num_inputs())]
     inputs = (TensorSpec(name=f"input{i}", dtype=x.dtype_name(), shape=x.sizes()) for i, x in enumerate(tensors))
     numbers: dict[str, Any] = {
         name: program.load_method(name).execute([])[0]
         for name in program.method_names
-        if re.fullmatch(METHOD_PATTERN, name)
+        if method == FORWARD and re.fullmatch(METHOD_PATTERN, name)
     }
     return constants, tuple(inputs), IntegerIo.from_constants(numbers, forward.num_inputs(), forward.num_outputs())

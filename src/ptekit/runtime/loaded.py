@@ -2,104 +2,73 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import cached_property
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from ptekit import metadata
-from ptekit.errors import PtekitError, explained
+from ptekit.binary import FORWARD, WEIGHTS_SUFFIX, FindWeights
+from ptekit.errors import PtekitError
 from ptekit.files import PathLike, read_bytes
-from ptekit.program import Program
-from ptekit.runtime import host
-from ptekit.runtime.pte_file import backend_ids
-from ptekit.runtime.session import Session
-from ptekit.signature import TensorSpec
-from ptekit.targets import require_tools, target_for_backends
-from ptekit.tensors import Tensors, named_leaves, stand_in, unpack
-from ptekit.worker import shared_worker
+from ptekit.program import Program, companion_path
+from ptekit.runtime.method import LoadedMethod
+from ptekit.runtime.pte_file import read_methods
+from ptekit.targets import target_for_backends
 
 
-def load(source: PathLike | Program | bytes | bytearray) -> LoadedProgram:
-    """Load a .pte, ours or not, to call it on this host as you would the module."""
-    if isinstance(source, Program | bytes | bytearray):
-        return LoadedProgram(source.buffer if isinstance(source, Program) else bytes(source), "the program")
-    return LoadedProgram(read_bytes(source), str(source))
+def load(source: PathLike | Program | bytes | bytearray, *, data_path: PathLike | None = None) -> LoadedProgram:
+    """Load a .pte, ours or not, to call it on this host as you would the module.
+
+    `data_path` is its .ptd, if it has one and that is not beside it.
+    """
+    if isinstance(source, Program):
+        return LoadedProgram(source.buffer, "the program", lambda _: (source.companions[WEIGHTS_SUFFIX], "its .ptd"))
+    if isinstance(source, bytes | bytearray):
+        return LoadedProgram(bytes(source), "the program", partial(_read_weights, None, data_path))
+    return LoadedProgram(read_bytes(source), str(source), partial(_read_weights, Path(source).expanduser(), data_path))
+
+
+def _read_weights(program: Path | None, data_path: PathLike | None, stated_name: str) -> tuple[bytes, str]:
+    if data_path is None:
+        if program is None:
+            raise PtekitError("this program keeps its weights in a .ptd file. Pass that as data_path=.")
+        # Beside a link or beside what it points to, and then under the name that another exporter gave it.
+        places = [companion_path(path, WEIGHTS_SUFFIX) for path in (program, program.resolve())]
+        data_path = next(filter(Path.exists, [*places, program.parent / Path(stated_name).name]), None)
+        if data_path is None:
+            raise PtekitError(f"{program} keeps its weights in {places[0]}, which is missing. Copy both files together.")
+    return read_bytes(data_path), str(data_path)
 
 
 class LoadedProgram:
-    def __init__(self, pte: bytes, origin: str) -> None:
-        self.pte = pte
-        self.target = target_for_backends(backend_ids(pte, origin))
-        if not self.target.evidence().is_of_the_file:
-            raise PtekitError(f"{origin} runs only on a {self.target} chip, and nothing on this host emulates one.")
-        require_tools(self.target)
-        self._constants, largest_inputs, self.integer_io = shared_worker().call(
-            f"reading {origin}", host.describe, pte, metadata.METHODS
-        )
-        self.metadata = metadata.read(self._constants, origin)
-        as_floats = _retyped(largest_inputs, dict.fromkeys(self.integer_io.inputs, "float32"))
-        self.inputs: Sequence[TensorSpec] = self.metadata.signature.inputs if self.metadata else as_floats
+    """Calling it runs `forward`. Other methods are its attributes."""
+
+    def __init__(self, pte: bytes, origin: str, find_weights: FindWeights) -> None:
+        listed = read_methods(pte, origin)
+        self.method_names = tuple(x.name for x in listed if x.inputs or x.name == FORWARD)
+        self._origin = origin
+        self._target = target_for_backends({delegate.backend for x in listed for delegate in x.delegates})
+        self.binary = self._target.binary(pte, origin, find_weights)
+        self._methods: dict[str, LoadedMethod] = {}
+        if FORWARD in self.method_names:
+            self.method()  # So that a damaged file is refused now.
+
+    def method(self, name: str | None = None) -> LoadedMethod:
+        """By default that is `forward`, or else the only one."""
+        name = name or (self.method_names[0] if len(self.method_names) == 1 else FORWARD)
+        if name not in self.method_names:
+            others = ", ".join(self.method_names) or "none that takes an input"
+            raise PtekitError(f"{self._origin} has no method named {name}. Choose from its methods: {others}.")
+        if name not in self._methods:
+            self._methods[name] = LoadedMethod(self.binary, name, self._target, self._origin)
+        return self._methods[name]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Return the result nested as the module's was. A bare or foreign file returns a tensor or a flat tuple.
+        return self.method()(*args, **kwargs)
 
-        A file with quantized inputs takes floats and returns floats, or takes its own integers and returns integers.
-        """
-        encodings = self.integer_io.inputs
-        if encodings and not any(torch.as_tensor(x).is_floating_point() for x in _arrays_in((args, kwargs))):
-            specs = _retyped(self.inputs, {index: encoding.dtype for index, encoding in encodings.items()})
-            outputs = self._session.run(self.bind(args, kwargs, specs))
-        else:
-            outputs = self.run(self.bind(args, kwargs))
-        if self.metadata:
-            return self.metadata.signature.outputs.build(iter(outputs))
-        return outputs[0] if len(outputs) == 1 else outputs
+    def __getattr__(self, name: str) -> LoadedMethod:
+        if name not in vars(self).get("method_names", ()):
+            raise AttributeError(f"the program has no method named {name}")
+        return self.method(name)
 
     def __repr__(self) -> str:
-        return f"<ptekit program ({'; '.join(map(str, self.inputs))})>"
-
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any], specs: Sequence[TensorSpec] = ()) -> Tensors:
-        if self.metadata:
-            return self.metadata.signature.model_copy(update={"inputs": specs or self.inputs}).bind(args, kwargs)
-        if kwargs:
-            raise PtekitError("this file does not hold its inputs' names. Pass the tensors by position, in order.")
-        return self.conform(_arrays_in(args), specs)
-
-    def conform(self, values: Sequence[Any], specs: Sequence[TensorSpec] = ()) -> Tensors:
-        """Check and convert a flat list of tensors or arrays."""
-        if len(values) != len(self.inputs):
-            raise PtekitError(f"got {len(values)} tensors, but the program takes {'; '.join(map(str, self.inputs))}.")
-        tensors = tuple(spec.convert(value) for spec, value in zip(specs or self.inputs, values, strict=True))
-        if self.metadata:
-            self.metadata.signature.require_fit(tensors)
-        return tensors
-
-    def run(self, inputs: Tensors) -> Tensors:
-        """Run on flat inputs, in the model's own dtypes."""
-        return self.integer_io.decode(self._session.run(self.integer_io.encode(inputs)))
-
-    def example(self) -> Tensors:
-        """Give the example inputs in the file, or else made-up ones of the right shapes."""
-        if metadata.EXAMPLE in self._constants:
-            with explained("the example inside the program is damaged", "Export it again."):
-                return unpack(self._constants[metadata.EXAMPLE])
-        rng = np.random.default_rng(0)
-        if self.metadata and self.metadata.preprocess:
-            return self.metadata.preprocess.invent(rng, self.metadata.example_shapes[0])
-        shapes = self.metadata.example_shapes if self.metadata else [spec.sizes_at(1) for spec in self.inputs]
-        return tuple(stand_in(rng, shape, spec.torch_dtype) for spec, shape in zip(self.inputs, shapes, strict=True))
-
-    @cached_property
-    def _session(self) -> Session:
-        return Session(self.pte, self.target, may_have_state=not self.metadata or self.metadata.has_state)
-
-
-def _arrays_in(value: Any) -> list[Any]:
-    return [leaf for _, leaf in named_leaves(value) if isinstance(leaf, torch.Tensor | np.ndarray)]
-
-
-def _retyped(specs: Sequence[TensorSpec], dtypes: dict[int, str]) -> tuple[TensorSpec, ...]:
-    return tuple(spec.model_copy(update={"dtype": dtypes.get(index, spec.dtype)}) for index, spec in enumerate(specs))
+        return f"<ptekit program {', '.join(repr(self.method(name)) for name in self.method_names)}>"

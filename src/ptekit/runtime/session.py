@@ -1,4 +1,4 @@
-"""One loaded copy of a program, with its own state."""
+"""One loaded copy of a program's method, with its own state."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 import weakref
 from collections import deque
 
+from ptekit.binary import FORWARD, Binary
 from ptekit.errors import PtekitError
 from ptekit.report import Latency
 from ptekit.runtime import host
@@ -19,8 +20,8 @@ _abandoned: deque[int] = deque()
 
 
 class Session:
-    def __init__(self, pte: bytes, target: Target, *, may_have_state: bool = True) -> None:
-        self._pte, self._target, self._may_have_state = pte, target, may_have_state
+    def __init__(self, binary: Binary, target: Target, method: str = FORWARD, *, may_have_state: bool = True) -> None:
+        self._subject, self._may_have_state = (target, binary, method), may_have_state
         self._handle = next(_handles)
         self._has_run = False
         self._worker = self._open()
@@ -44,7 +45,7 @@ class Session:
     def _open(self) -> Worker:
         worker = shared_worker()
         _close_abandoned(worker)
-        worker.call("loading the program", host.open_program, self._handle, self._target, self._pte)
+        worker.call("loading the program", host.open_program, self._handle, *self._subject)
         return worker
 
 

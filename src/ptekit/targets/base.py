@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, ClassVar
 
+from ptekit.binary import Binary, FindWeights
 from ptekit.errors import PtekitError, UsageError, did_you_mean
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
@@ -45,6 +46,8 @@ class Target(ABC):
     is_accelerator: ClassVar[bool] = False
     """If so, a file in which nothing is delegated is refused: it would be the target's in name only."""
     has_dynamic_shapes: ClassVar[bool] = True
+    has_methods: ClassVar[bool] = False
+    """Whether a program can hold methods other than `forward`."""
     takes_sdk_python: ClassVar[bool] = False
     partitions_without_sdk: ClassVar[bool] = False
     """Whether a dry run can still lower, up to the vendor's compiler."""
@@ -97,6 +100,10 @@ class Target(ABC):
         """Say how a file can be tried on this host. Below EMULATED, `open` is not called."""
         return Evidence.RAN
 
+    def compiler_environment(self) -> Mapping[str, str]:
+        """Give variables that must hold from the start of the process that lowers, which is then one of its own."""
+        return {}
+
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return COMMON_REWRITES
 
@@ -120,18 +127,27 @@ class Target(ABC):
             raise PtekitError(f"{self} has no delegate to take compile specs. Leave them out.")
         return nullcontext(Flow(program))
 
-    def lower(self, program: ExportedProgram, options: LowerOptions) -> Lowering:
-        """Partition and compile."""
+    def lower(self, programs: Mapping[str, ExportedProgram], options: LowerOptions) -> Lowering:
+        """Partition and compile each method."""
         from ptekit.lowering.edge import to_edge_and_lower
 
-        with self.flow(program, options) as flow:
-            return to_edge_and_lower(flow, options)
+        with ExitStack() as stack:
+            flows = {
+                name: stack.enter_context(self.flow(program, replace(options, method=name)))
+                for name, program in programs.items()
+            }
+            return to_edge_and_lower(flows, options)
 
-    def open(self, pte: bytes) -> Forward:
-        """Load the program's `forward` in its initial state."""
-        from ptekit.upstream.runtime import stock_runtime
+    def binary(self, pte: bytes, origin: str, find_weights: FindWeights) -> Binary:
+        """Gather what a saved program needs in order to run, or refuse it if it cannot run on this host."""
+        if not self.evidence().is_of_the_file:
+            raise PtekitError(f"{origin} runs only on a {self} chip, and nothing on this host emulates one.")
+        if missing := self.missing_tools():
+            raise PtekitError(f"{self} cannot be used here: {missing}")
+        return Binary(pte)
 
-        program = stock_runtime().load_program(pte)
-        method = program.load_method("forward")
-        # The program owns the method's memory, so it must live as long.
-        return lambda inputs, _owner=program: method.execute(inputs)  # type: ignore[misc]
+    def open(self, binary: Binary, method: str) -> Forward:
+        """Load a method in its initial state."""
+        from ptekit.upstream.runtime import load_method
+
+        return load_method(binary.pte, method)

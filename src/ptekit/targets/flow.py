@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ptekit.binary import FORWARD
 from ptekit.integer_io import IntegerIo
 from ptekit.precision import Precision
 
@@ -34,6 +35,8 @@ class LowerOptions:
     etrecord: bool = False
     inline_delegates: bool = False
     dump_delegates: bool = False
+    method: str = FORWARD
+    """The method that a flow is for."""
 
     def merged_specs(self, defaults: Sequence[CompileSpec]) -> list[CompileSpec]:
         from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -53,11 +56,18 @@ class Lowering:
     """Runs what went into the vendor's compiler, where the file cannot run on this host."""
     intermediates: Mapping[str, bytes] = field(default_factory=dict)
     """What went into the vendor's compiler, by file suffix."""
+    notes: tuple[str, ...] = ()
+    """What the report should say."""
+    keeps_alive: object = None
+    """What `edge` needs until it is emitted."""
 
 
 @dataclass(frozen=True)
 class Flow:
-    """A vendor's way from an exported program to its delegates."""
+    """A vendor's way from an exported program to its delegates.
+
+    Each method has its own. The first one's `passes`, `edge_config` and `finish` serve all.
+    """
 
     program: ExportedProgram
     """After the vendor's own first passes. Its inputs and outputs are floats, whatever `integer_io` says."""

@@ -11,6 +11,7 @@ from executorch import exir
 from executorch.backends.test.harness.stages import Serialize, Stage
 from torch import nn
 
+from ptekit.binary import Binary
 from ptekit.evidence import Evidence
 from ptekit.isolation import borrowed
 from ptekit.lowering.edge import to_executorch
@@ -22,9 +23,9 @@ from ptekit.testing.stages import program_of
 
 
 def run_stage(
-    stage: Stage, args: Sequence[Any], target: Target, lowering: Lowering | None, *, is_flat: bool
+    stage: Stage, args: Sequence[Any], target: Target, lowering: Lowering | None, ptd: bytes | None, *, is_flat: bool
 ) -> Tensors:
-    """`lowering` is the target's own, if that has happened by this stage."""
+    """`lowering` is the target's own, if that has happened by this stage, and `ptd` the weights that go with it."""
     artifact = stage.artifact
     if lowering and lowering.stand_in:
         return fresh_copies(lowering.stand_in(args))
@@ -33,9 +34,9 @@ def run_stage(
         artifact = to_executorch(copy.deepcopy(artifact), inline_delegates=False)
     if not isinstance(artifact, exir.ExecutorchProgramManager | bytes):
         return call(artifact if isinstance(artifact, nn.Module) else program_of(artifact).module(False), args)
-    pte = artifact if isinstance(artifact, bytes) else artifact.buffer
     if lowering and is_flat:
-        with closing(Session(pte, target)) as session:
+        binary = Binary(artifact if isinstance(artifact, bytes) else artifact.buffer, ptd)
+        with closing(Session(binary, target)) as session:
             return session.run(tuple(args))
     # The test's own back end may be registered in this process alone, or run in a way of its own.
     if not isinstance(stage.artifact, bytes):

@@ -19,11 +19,11 @@ from executorch.backends.test.harness.stages import Stage, StageType
 from torch import nn
 from torch.export import ExportedProgram
 
+from ptekit.binary import FORWARD
 from ptekit.capture import Captured, capture
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
-from ptekit.evidence import Evidence
 from ptekit.isolation import borrowed, running, undisturbed_process
 from ptekit.lowering import edge as edge_steps
 from ptekit.models.exported import from_program
@@ -40,6 +40,7 @@ from ptekit.tensors import Tensors, fresh_copies, tensors_in, with_tensors
 from ptekit.testing.artifacts import call, run_stage
 from ptekit.testing.comparing import Mismatch, Tolerances, output_names, require_agreement, require_sqnr
 from ptekit.testing.stages import StageError, Step, require_next
+from ptekit.upstream.exir import weights_file
 from ptekit.upstream.harness import edge_config_of, partitioners_of
 from ptekit.verify.compare import Trial, mismatch
 from ptekit.verify.probes import random_inputs
@@ -159,7 +160,7 @@ class Tester(Harness):  # type: ignore[misc]
             floats = [replace(trial, expected=self._run(None, args)) for trial, args in zip(trials, cases, strict=True)]
             if reference is StageType.EXPORT:
                 precision = self.precision or self.target.precisions()[0]
-                if precision is Precision.FP16 and not tolerances.are_given:
+                if precision.is_narrow_float and not tolerances.are_given:
                     trials = with_rounding_loss(trials, self._captured.graph)
                 require_agreement(trials, floats, self.get_artifact(reference), tolerances, self.target, precision)
             if StageType.QUANTIZE in self._done or min_sqnr is not None:
@@ -231,7 +232,7 @@ class Tester(Harness):  # type: ignore[misc]
         options = LowerOptions(plan.precision, edge_config=edge_config, etrecord=etrecord)
         graph = rewrite(captured.graph, plan.rewrites)
         self._lowering = self._or_simulated(
-            self.target.lower(graph.export(), options), partial(simulator, graph, plan.precision)
+            self.target.lower({FORWARD: graph.export()}, options), partial(simulator, graph, plan.precision)
         )
         self._lowered_from = len(self._done)
         self._flat_from = len(self._done) if self._flat_from is None else self._flat_from
@@ -240,8 +241,8 @@ class Tester(Harness):  # type: ignore[misc]
     def _partition(self, edge: Any) -> Any:
         exported = self.get_artifact(StageType.EXPORT)
         plan = self._plan(capture(from_program(exported)))
-        if "to_half" in plan.rewrites:
-            raise StageError(f"fp16 on {self.target} is a rewrite. Call to_edge_transform_and_lower() after export().")
+        if {"to_half", "to_bfloat16"} & set(plan.rewrites):
+            raise StageError(f"{plan.precision} on {self.target} is a rewrite. Call to_edge_transform_and_lower() after export().")
         plain = edge.exported_program().module(check_guards=False)  # Now, since the passes may edit the graph.
         with self.target.flow(copy.deepcopy(exported), LowerOptions(plan.precision)) as flow:
             self._lowering = self._or_simulated(edge_steps.partition(flow, edge), lambda: plain)
@@ -249,7 +250,7 @@ class Tester(Harness):  # type: ignore[misc]
         return self._lowering.edge
 
     def _or_simulated(self, lowering: Lowering, make_simulation: Callable[[], nn.Module]) -> Lowering:
-        if self.target.evidence() is not Evidence.SIMULATED:
+        if not self.target.evidence().is_of_the_graph:
             return lowering
         return replace(lowering, stand_in=partial(call, make_simulation()))
 
@@ -258,7 +259,7 @@ class Tester(Harness):  # type: ignore[misc]
         return program
 
     def _plan(self, captured: Captured) -> Plan:
-        plan = plan_for(captured, self.target, None if captured.precision else self.precision, None)
+        plan = plan_for({FORWARD: captured}, self.target, None if captured.precision else self.precision, None)
         if plan.precision.is_quantized and not captured.precision:
             raise StageError(f"{plan.precision} needs a quantized program. Call quantize() before export().")
         if not self.target.partitions_without_sdk:
@@ -284,7 +285,9 @@ class Tester(Harness):  # type: ignore[misc]
         is_flat = self._flat_from is not None and position >= self._flat_from
         args = fresh_copies(tensors_in(args)) if is_flat else args
         lowering = self._lowering if self._lowered_from is not None and position >= self._lowered_from else None
-        return run_stage(self._stage(kind), args, self.target, lowering, is_flat=is_flat)
+        emitted = self.stages.get(StageType.TO_EXECUTORCH) if lowering else None
+        ptd = weights_file(emitted.artifact) if emitted else None
+        return run_stage(self._stage(kind), args, self.target, lowering, ptd, is_flat=is_flat)
 
 
 def _laid_out_like(x: torch.Tensor, example: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from typing import Any
 
@@ -11,6 +12,13 @@ def stock_runtime() -> Any:
     # Second, always: loaded first, the quantized kernels make XNNPACK several times slower.
     import_module("executorch.kernels.quantized")
     return runtime.Runtime.get()
+
+
+def load_method(pte: bytes, name: str, data_path: str | None = None) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    program = stock_runtime().load_program(pte, data_path=data_path)
+    method = program.load_method(name)
+    # The program owns the method's memory, so it must live as long.
+    return lambda inputs, _owner=program: method.execute(inputs)  # type: ignore[misc]
 
 
 def thread_count() -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ptekit.data import Dataset
@@ -9,7 +10,6 @@ from ptekit.errors import CheckError
 from ptekit.progress import Progress
 from ptekit.report import CheckReport
 from ptekit.verify.gates import Criteria
-from ptekit.verify.golden import pack_golden
 from ptekit.verify.judge import Judge
 from ptekit.verify.observe import Observations, Subject
 
@@ -19,18 +19,23 @@ _MOST_FAILURES_SHOWN = 4
 @dataclass(frozen=True)
 class Verdict:
     report: CheckReport
-    golden: bytes = b""
+    seen: Sequence[Observations] = ()
 
 
-def verify(subject: Subject, dataset: Dataset | None, criteria: Criteria, progress: Progress) -> Verdict:
-    try:
-        seen = Observations(subject, dataset, criteria.samples or subject.target.check_samples, progress)
-    except CheckError as error:
-        assert error.check is not None
-        return Verdict(error.check)
-    names, min_db = subject.captured.signature.output_names, criteria.golden_db(subject.precision)
-    golden = pack_golden(subject.pte, seen.trials[: seen.probe_count], names, min_db)
-    return Verdict(Judge(subject, dataset, seen, criteria).report(), golden)
+def verify(
+    subjects: Sequence[Subject], datasets: Mapping[str, Dataset], criteria: Criteria, progress: Progress
+) -> Verdict:
+    reports, seen = {}, []
+    for subject in subjects:
+        dataset = datasets.get(subject.method)
+        try:
+            seen.append(Observations(subject, dataset, criteria.samples or subject.target.check_samples, progress))
+        except CheckError as error:
+            assert error.check is not None
+            reports[subject.method] = error.check
+        else:
+            reports[subject.method] = Judge(subject, dataset, seen[-1], criteria).report()
+    return Verdict(CheckReport.joined(reports), seen)
 
 
 def require_pass(report: CheckReport, outcome: str) -> None:

@@ -14,6 +14,7 @@ from ptekit.verify.compare import Gate
 
 _FLOATS = {
     Precision.FP32: (50.0, torch.float32),
+    Precision.TF32: (30.0, torch.float16),  # It has as many digits.
     Precision.FP16: (30.0, torch.float16),
     Precision.BF16: (20.0, torch.bfloat16),
 }

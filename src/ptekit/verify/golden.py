@@ -4,22 +4,30 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import safetensors.torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ptekit.binary import FORWARD
 from ptekit.errors import PtekitError, explained
+from ptekit.evidence import Evidence
+from ptekit.precision import Precision
 from ptekit.report import CheckReport, OutputError
 from ptekit.runtime.loaded import LoadedProgram
+from ptekit.runtime.method import LoadedMethod
 from ptekit.schema import Schema
 from ptekit.tensors import fresh_copies
 from ptekit.verify.compare import Meter, Trial, faults, mismatch
-from ptekit.verify.gates import golden_gate
+from ptekit.verify.gates import Criteria, float_gate, golden_gate
+from ptekit.verify.observe import Observations
+from ptekit.verify.rounding import with_rounding_loss
 
 _MOST_BYTES = 32 << 20
+_INDEX = "ptekit"
 
 
 class _Index(Schema):
@@ -29,25 +37,42 @@ class _Index(Schema):
     cases: tuple[str, ...]
     inputs: int
     outputs: tuple[str, ...]
+    pending: Precision | None = None
+    """The float gate that the file has yet to pass. The accepted outputs are then that gate's yardstick."""
 
 
-def pack_golden(pte: bytes, trials: Sequence[Trial], outputs: Sequence[str], min_db: float) -> bytes:
-    """Keep the leading trials that fit, and at least one. A program with state needs them unbroken and in order."""
+def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
     tensors: dict[str, Tensor] = {}
-    cases: list[str] = []
+    indexes = {}
+    for own in seen:
+        subject, trials = own.subject, _leading(own.trials[: own.probe_count], _MOST_BYTES // len(seen))
+        prefix = "" if subject.method == FORWARD else f"{subject.method}/"
+        is_pending = subject.target.evidence() is Evidence.NOT_RUN and not subject.precision.is_quantized
+        if is_pending:
+            measured = with_rounding_loss(trials, subject.captured.graph)
+            trials = [replace(trial, actual=trial.tolerated or trial.expected) for trial in measured]
+        for case, trial in enumerate(trials):
+            for kind, part in {"input": trial.inputs, "eager": trial.expected, "accepted": trial.actual}.items():
+                tensors |= {f"{prefix}{case}/{kind}/{i}": x for i, x in enumerate(fresh_copies(part))}
+        indexes[prefix + _INDEX] = _Index(
+            program_sha256=hashlib.sha256(subject.binary.pte).hexdigest(),
+            min_db=criteria.golden_db(subject.precision),
+            cases=tuple(trial.name for trial in trials),
+            inputs=len(trials[0].inputs),
+            outputs=tuple(subject.captured.signature.output_names),
+            pending=subject.precision if is_pending else None,
+        ).model_dump_json()
+    return safetensors.torch.save(tensors, indexes)
+
+
+def _leading(trials: Sequence[Trial], most_bytes: int) -> Sequence[Trial]:
+    """Keep the trials that fit, and at least one. A program with state needs them unbroken and in order."""
     size = 0
     for case, trial in enumerate(trials):
-        parts = {"input": trial.inputs, "eager": trial.expected, "accepted": trial.actual}
-        size += sum(x.nbytes for part in parts.values() for x in part)
-        if cases and size > _MOST_BYTES:
-            break
-        cases.append(trial.name)
-        tensors |= {f"{case}/{kind}/{i}": x for kind, part in parts.items() for i, x in enumerate(fresh_copies(part))}
-    digest = hashlib.sha256(pte).hexdigest()
-    index = _Index(
-        program_sha256=digest, min_db=min_db, cases=tuple(cases), inputs=len(trials[0].inputs), outputs=tuple(outputs)
-    )
-    return safetensors.torch.save(tensors, {"ptekit": index.model_dump_json()})
+        size += sum(x.nbytes for x in (*trial.inputs, *trial.expected, *trial.actual))
+        if case and size > most_bytes:
+            return trials[:case]
+    return trials
 
 
 def check_golden(program: LoadedProgram, path: Path, min_db: float | None) -> CheckReport:
@@ -55,27 +80,42 @@ def check_golden(program: LoadedProgram, path: Path, min_db: float | None) -> Ch
         explained(f"cannot read the golden cases in {path}", "Export again, or pass --model."),
         safe_open(path, "pt") as file,
     ):
-        index = _Index.from_json(file.metadata()["ptekit"], str(path))
-        counts = {"input": index.inputs, "eager": len(index.outputs), "accepted": len(index.outputs)}
-        cases = [
-            [tuple(file.get_tensor(f"{case}/{kind}/{i}") for i in range(count)) for kind, count in counts.items()]
-            for case in range(len(index.cases))
-        ]
-    if index.program_sha256 != hashlib.sha256(program.pte).hexdigest():
+        prefixes = sorted(key.removesuffix(_INDEX) for key in file.metadata() if key.endswith(_INDEX)) or [""]
+        saved = {prefix.rstrip("/") or FORWARD: _read(file, prefix, path) for prefix in prefixes}
+    digest = hashlib.sha256(program.binary.pte).hexdigest()
+    if any(index.program_sha256 != digest for index, _ in saved.values()):
         raise PtekitError(
             f"{path} was saved with other bytes: the program is damaged, or comes from another export.\n"
             "  Copy both files again, or pass --model."
         )
-    trials, meter, evidence = [], Meter(len(index.outputs)), program.target.evidence()
-    for name, (inputs, eager, accepted) in zip(index.cases, cases, strict=True):
-        actual = program.run(inputs)
-        if fault := mismatch(name, eager, actual, index.outputs):
+    return CheckReport.joined({name: _check(program.method(name), *own, min_db) for name, own in saved.items()})
+
+
+def _read(file: Any, prefix: str, path: Path) -> tuple[_Index, list[Trial]]:
+    index = _Index.from_json(file.metadata()[prefix + _INDEX], str(path))
+    counts = {"input": index.inputs, "eager": len(index.outputs), "accepted": len(index.outputs)}
+    cases = []
+    for case, name in enumerate(index.cases):
+        inputs, eager, accepted = (
+            tuple(file.get_tensor(f"{prefix}{case}/{kind}/{i}") for i in range(count)) for kind, count in counts.items()
+        )
+        cases.append(Trial(name, inputs, eager, (), accepted))
+    return index, cases
+
+
+def _check(method: LoadedMethod, index: _Index, cases: Sequence[Trial], min_db: float | None) -> CheckReport:
+    trials, meter, evidence = [], Meter(len(index.outputs)), method.target.evidence()
+    for case in cases:
+        actual = method.run(case.inputs)
+        if fault := mismatch(case.name, case.expected, actual, index.outputs):
             return CheckReport(evidence=evidence, failures=(fault,))
-        meter.add(eager, actual)
-        trials.append(Trial(name, inputs, eager, actual, accepted if min_db is None else None))
+        meter.add(case.expected, actual)
+        trials.append(replace(case, actual=actual, tolerated=case.tolerated if min_db is None or index.pending else None))
+    least = index.min_db if min_db is None else min_db
+    gate = float_gate(index.pending, Criteria(min_sqnr=least)) if index.pending else golden_gate(least)
     return CheckReport(
         evidence=evidence,
         inputs_run=len(trials),
         outputs=tuple(OutputError(name=n, sqnr_db=db) for n, db in zip(index.outputs, meter.sqnr_db(), strict=True)),
-        failures=tuple(faults(trials, index.outputs, golden_gate(index.min_db if min_db is None else min_db))),
+        failures=tuple(faults(trials, index.outputs, gate)),
     )

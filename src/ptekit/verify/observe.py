@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import islice
 
+from ptekit.binary import Binary
 from ptekit.capture import Captured
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
@@ -34,9 +35,10 @@ _SAMPLES_KEPT = 8
 
 @dataclass(frozen=True)
 class Subject:
-    """A program, and what it was made from."""
+    """A method of a program, and what it was made from."""
 
-    pte: bytes
+    binary: Binary
+    method: str
     target: Target
     precision: Precision
     captured: Captured
@@ -49,7 +51,7 @@ class Observations:
     """All three run the same calls in the same order, so that their states keep step."""
 
     def __init__(self, subject: Subject, dataset: Dataset | None, samples: int, progress: Progress) -> None:
-        self._subject, self._evidence = subject, subject.target.evidence()
+        self.subject, self._evidence = subject, subject.target.evidence()
         self._names = subject.captured.signature.output_names
         classes = dataset.reader.classes if dataset else None
         self.on_probes, self.on_data = Meter(len(self._names)), Meter(len(self._names))
@@ -71,11 +73,11 @@ class Observations:
                 self.latency = session.measure(subject.integer_io.encode(subject.captured.graph.example))
 
     def _set_up(self, stack: ExitStack) -> Session | None:
-        subject, graph = self._subject, self._subject.lowered_graph
+        subject, graph = self.subject, self.subject.lowered_graph
         self._eager = stack.enter_context(running(FlatModule(subject.captured.model), copy_weights=True))
         self._simulate: Runner | None = None
         self._run: Runner
-        if graph and self._evidence is Evidence.SIMULATED:
+        if graph and self._evidence.is_of_the_graph:
             self._run = stack.enter_context(running(simulator(graph, subject.precision)))
             return None
         if subject.captured.precision:
@@ -83,21 +85,21 @@ class Observations:
             graph = without_rounding(graph or subject.captured.graph)
         if graph and subject.precision.is_quantized:
             self._simulate = stack.enter_context(running(simulator(graph, subject.precision)))
-        session = stack.enter_context(closing(Session(subject.pte, subject.target)))
+        session = stack.enter_context(closing(Session(subject.binary, subject.target, subject.method)))
         self._run = lambda inputs: subject.integer_io.decode(session.run(subject.integer_io.encode(inputs)))
         return session
 
     def _probe(self, samples: int, has_data: bool, progress: Progress) -> None:
-        stands_for_data = self._subject.precision.is_quantized and not has_data
+        stands_for_data = self.subject.precision.is_quantized and not has_data
         fresh = min(samples, _FRESH_INPUTS_WITHOUT_DATA if stands_for_data else _FRESH_INPUTS)
-        cases = probes(self._subject.captured, self._eager, fresh, self.notes)
+        cases = probes(self.subject.captured, self._eager, fresh, self.notes)
         for name, inputs, expected in progress.count(cases, "input"):
             self.on_probes.add(expected, self._try_file(name, inputs, expected, keep=True))
 
     def _sample(self, dataset: Dataset, samples: int, progress: Progress) -> None:
         # Where an emulator can run only a few samples, simulation covers all of them.
         is_too_slow = self._evidence is not Evidence.RAN and len(dataset.sources) > samples
-        can_tell = self.scores.has_metric and not dataset.is_random and not self._subject.captured.precision
+        can_tell = self.scores.has_metric and not dataset.is_random and not self.subject.captured.precision
         simulate = self._simulate if is_too_slow and can_tell else None
         for index, sample in enumerate(progress.count(islice(dataset, None if simulate else samples), "sample")):
             with explained("the model does not run on a sample of the data"):

@@ -14,12 +14,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import ptekit
 from ptekit.errors import PtekitError
+from ptekit.worker import scratch
 
 T = TypeVar("T")
 
@@ -50,11 +51,12 @@ class WorkerError(PtekitError):
 class Worker:
     """A fresh interpreter, not a fork or a `multiprocessing` child: it never imports the caller's `__main__`."""
 
-    def __init__(self, python: str | None = None) -> None:
+    def __init__(self, python: str | None = None, environment: Mapping[str, str] = {}) -> None:
         self.verbose = False
         self._lock = threading.Lock()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._log_read = 0
+        self._scratch = scratch.new_place()
         self._socket, theirs = socket.socketpair()
         self._replies = self._socket.makefile("rb")
         channel = str(theirs.fileno())
@@ -62,6 +64,7 @@ class Worker:
         with theirs:
             self._process = subprocess.Popen(
                 [python, "-E", "-B", "-u", "-c", _START_ELSEWHERE, channel, ptekit.__file__] if python else own,
+                env={**os.environ, **environment, scratch.VARIABLE: self._scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -107,6 +110,8 @@ class Worker:
         if self.is_usable:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
+        if self._owner == os.getpid():
+            scratch.remove(self._scratch)
 
     def _exchange(self, request: bytes, seconds: float) -> tuple[Any, str | None]:
         deadline = time.monotonic() + seconds
@@ -153,16 +158,23 @@ def _time_limit() -> float:
     raise PtekitError(f"{TIME_LIMIT_VARIABLE} is {text!r}. Set it to a number of seconds above 0.")
 
 
-_shared: dict[str | None, Worker] = {}
+_shared: dict[tuple[str | None, frozenset[tuple[str, str]]], Worker] = {}
 
 
-def shared_worker(python: str | None = None) -> Worker:
-    """Return the worker in our interpreter or in `python`. Start one if it has died, or we are a fork of its owner."""
-    worker = _shared.get(python)
+def shared_worker(python: str | None = None, environment: Mapping[str, str] = {}) -> Worker:
+    """Return the worker in our interpreter or in `python`. Start one if it has died, or we are a fork of its owner.
+
+    A worker with an `environment` of its own replaces the last such, since each takes about a gigabyte.
+    """
+    key = python, frozenset(environment.items())
+    worker = _shared.get(key)
     if worker is None or not worker.is_usable:
-        _shared[python] = Worker(python)
-        _shared[python].verbose = worker is not None and worker.verbose
-    return _shared[python]
+        for (_, variables), other in _shared.items():
+            if other is worker or (variables and environment):
+                other.stop()
+        _shared[key] = Worker(python, environment)
+        _shared[key].verbose = worker is not None and worker.verbose
+    return _shared[key]
 
 
 @atexit.register

@@ -14,6 +14,7 @@ import traceback
 from typing import Any
 
 from ptekit.errors import PtekitError, describe
+from ptekit.worker import scratch
 
 
 def serve(descriptor: int) -> None:
@@ -24,6 +25,7 @@ def serve(descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:
         while requests.peek(1):
             _answer(channel, *pickle.load(requests))
+    scratch.remove(os.environ[scratch.VARIABLE])
 
 
 def _answer(channel: socket.socket, call: bytes, wants_reply: bool) -> None:
@@ -42,4 +44,5 @@ def _die_with_parent(parent: int) -> None:
     """A parent that is killed cannot stop us, and a long compile would not notice the closed socket."""
     while os.getppid() == parent:
         time.sleep(0.5)
+    scratch.remove(os.environ[scratch.VARIABLE])
     os.killpg(0, signal.SIGKILL)

@@ -1,0 +1,92 @@
+"""One method of a .pte as a callable."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from ptekit import metadata
+from ptekit.binary import Binary
+from ptekit.errors import PtekitError, explained
+from ptekit.runtime import host
+from ptekit.runtime.session import Session
+from ptekit.signature import TensorSpec
+from ptekit.targets.base import Target
+from ptekit.tensors import Tensors, named_leaves, stand_in, unpack
+from ptekit.worker import shared_worker
+
+
+class LoadedMethod:
+    def __init__(self, binary: Binary, name: str, target: Target, origin: str) -> None:
+        self.binary, self.name, self.target = binary, name, target
+        (description, self._example), largest_inputs, self.integer_io = shared_worker().call(
+            f"reading {origin}", host.describe, binary.pte, name, metadata.constant_names(name)
+        )
+        self.metadata = metadata.read(description, origin)
+        as_floats = _retyped(largest_inputs, dict.fromkeys(self.integer_io.inputs, "float32"))
+        self.inputs: Sequence[TensorSpec] = self.metadata.signature.inputs if self.metadata else as_floats
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the result nested as the module's was. A bare or foreign file returns a tensor or a flat tuple.
+
+        A file with quantized inputs takes floats and returns floats, or takes its own integers and returns integers.
+        """
+        encodings = self.integer_io.inputs
+        if encodings and not any(torch.as_tensor(x).is_floating_point() for x in _arrays_in((args, kwargs))):
+            specs = _retyped(self.inputs, {index: encoding.dtype for index, encoding in encodings.items()})
+            outputs = self._session.run(self.bind(args, kwargs, specs))
+        else:
+            outputs = self.run(self.bind(args, kwargs))
+        if self.metadata:
+            return self.metadata.signature.outputs.build(iter(outputs))
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def __repr__(self) -> str:
+        return f"{self.name}({'; '.join(map(str, self.inputs))})"
+
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any], specs: Sequence[TensorSpec] = ()) -> Tensors:
+        if self.metadata:
+            return self.metadata.signature.model_copy(update={"inputs": specs or self.inputs}).bind(args, kwargs)
+        if kwargs:
+            raise PtekitError("this file does not hold its inputs' names. Pass the tensors by position, in order.")
+        return self.conform(_arrays_in(args), specs)
+
+    def conform(self, values: Sequence[Any], specs: Sequence[TensorSpec] = ()) -> Tensors:
+        """Check and convert a flat list of tensors or arrays."""
+        if len(values) != len(self.inputs):
+            raise PtekitError(f"got {len(values)} tensors, but the program takes {'; '.join(map(str, self.inputs))}.")
+        tensors = tuple(spec.convert(value) for spec, value in zip(specs or self.inputs, values, strict=True))
+        if self.metadata:
+            self.metadata.signature.require_fit(tensors)
+        return tensors
+
+    def run(self, inputs: Tensors) -> Tensors:
+        """Run on flat inputs, in the model's own dtypes."""
+        return self.integer_io.decode(self._session.run(self.integer_io.encode(inputs)))
+
+    def example(self) -> Tensors:
+        """Give the example inputs in the file, or else made-up ones of the right shapes."""
+        if self._example is not None:
+            with explained("the example inside the program is damaged", "Export it again."):
+                return unpack(self._example)
+        rng = np.random.default_rng(0)
+        if self.metadata and self.metadata.preprocess:
+            return self.metadata.preprocess.invent(rng, self.metadata.example_shapes[0])
+        shapes = self.metadata.example_shapes if self.metadata else [spec.sizes_at(1) for spec in self.inputs]
+        return tuple(stand_in(rng, shape, spec.torch_dtype) for spec, shape in zip(self.inputs, shapes, strict=True))
+
+    @cached_property
+    def _session(self) -> Session:
+        return Session(self.binary, self.target, self.name, may_have_state=not self.metadata or self.metadata.has_state)
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    return [leaf for _, leaf in named_leaves(value) if isinstance(leaf, torch.Tensor | np.ndarray)]
+
+
+def _retyped(specs: Sequence[TensorSpec], dtypes: dict[int, str]) -> tuple[TensorSpec, ...]:
+    return tuple(spec.model_copy(update={"dtype": dtypes.get(index, spec.dtype)}) for index, spec in enumerate(specs))

@@ -1,0 +1,1 @@
+"""ExecuTorch's CUDA back end, and AOTInductor behind it."""

@@ -1,0 +1,119 @@
+"""Run AOTInductor for ExecuTorch: with our settings, in a folder of its own, and with a look at what it built."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch._inductor.config
+from torch import fx
+from torch.utils import cpp_extension
+
+from ptekit.precision import Precision
+from ptekit.targets.cuda.architectures import Architecture
+from ptekit.targets.cuda.gpu import package_folder
+from ptekit.targets.cuda.toolchain import PORTABLE_CPUS, build_driver_stub, cuda_home, symbols
+from ptekit.upstream.cuda.cross import without_gpu
+from ptekit.upstream.cuda.layouts import choose_layouts
+from ptekit.worker import scratch
+
+_RUNTIME_LIBRARY = "backends/cuda/libaoti_cuda_shims.so"
+
+
+@dataclass(frozen=True)
+class Build:
+    library: bytes
+    source: bytes
+    needs: set[str]
+
+
+@dataclass
+class Builder:
+    """Stands where ExecuTorch calls `aot_compile`, once for each partition."""
+
+    compile: Any
+    folder: Path
+    """It goes with this object. ExecuTorch keeps the weights there until the program is emitted."""
+    builds: list[Build] = field(default_factory=list)
+
+    def __call__(self, module: fx.GraphModule, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        # By default two exports of one model share a folder, and each deletes the library when it is done.
+        place = tempfile.mkdtemp(dir=self.folder)
+        choose_layouts(module)
+        paths = self.compile(module, inputs, options=options | {"aot_inductor.output_path": place})
+        files = [Path(path) for path in paths if isinstance(path, str)]
+        library = next(file for file in files if file.name.endswith(".wrapper.so"))
+        needs = symbols(library, defined=False)
+        _require_in_runtime(needs)
+        source = b"\n".join(file.read_bytes() for file in files if file.suffix == ".cpp")
+        self.builds.append(Build(library.read_bytes(), source, needs))
+        return paths
+
+    def requirements(self) -> str:
+        """The host code inherits the versions of this machine's libraries."""
+        needs = " ".join(need for build in self.builds for need in build.needs)
+        newest = [
+            f"{name} {max(found, key=lambda version: [*map(int, version.split('.'))])}"
+            for name in ("GLIBC", "GLIBCXX")
+            if (found := re.findall(rf"@{name}_([\d.]+)", needs))
+        ]
+        return f"The host code needs Linux on {PORTABLE_CPUS[platform.machine()]}, with {' and '.join(newest)} or newer."
+
+
+@contextmanager
+def building(precision: Precision, absent: Architecture | None) -> Iterator[Builder]:
+    if isinstance(stock := torch._inductor.aot_compile, Builder):
+        yield stock  # An earlier method's flow has set everything up.
+        return
+    home = cuda_home()
+    assert home is not None
+    settings = {
+        "cpp.march": PORTABLE_CPUS[platform.machine()],  # The default is this machine's own CPU.
+        "conv_1x1_as_mm": True,  # Otherwise one candidate is a kernel of libtorch, which the runtime lacks.
+    }
+    is_tf32 = precision is Precision.TF32
+    builder = Builder(stock, scratch.make_folder())
+    weakref.finalize(builder, scratch.remove, builder.folder)
+    build_driver_stub(home, builder.folder)
+    library_path = os.pathsep.join(filter(None, (str(builder.folder), os.environ.get("LIBRARY_PATH"))))
+    with ExitStack() as stack:
+        for manager in (
+            patch.dict(os.environ, CUDA_HOME=str(home), LIBRARY_PATH=library_path),
+            patch.object(cpp_extension, "CUDA_HOME", str(home)),
+            torch._inductor.config.patch(settings),
+            # Both ways, since the environment may have turned TF32 on. torch.export rejects the value "ieee".
+            _setting(torch.backends.cuda.matmul, "allow_tf32", is_tf32),
+            _setting(torch.backends.cudnn, "fp32_precision", "tf32" if is_tf32 else "none"),
+            patch.object(torch._inductor, "aot_compile", builder),
+            *([without_gpu(absent)] if absent else []),
+        ):
+            stack.enter_context(manager)
+        yield builder
+
+
+@contextmanager
+def _setting(owner: Any, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _require_in_runtime(needs: set[str]) -> None:
+    """ExecuTorch looks only for missing kernels. Any other missing function would end the process that calls it."""
+    if (runtime := package_folder("executorch") / _RUNTIME_LIBRARY).exists():
+        lacking = {name for name in needs if name.startswith("aoti_torch_")} - symbols(runtime, defined=True)
+        if lacking:
+            raise NotImplementedError(f"ExecuTorch's CUDA runtime has no {', '.join(sorted(lacking))}")

@@ -1,0 +1,75 @@
+"""Lay tensors out so that the GPU does not spend launches on copying them."""
+
+from __future__ import annotations
+
+import operator
+
+import torch
+from torch import fx
+
+from ptekit.nodes import operator_name
+
+aten = torch.ops.aten
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+_CONVOLUTIONS = ("aten::conv2d", "aten::conv3d")
+_VIEWS = {
+    "aten::view_copy": aten.reshape.default,
+    "aten::permute_copy": aten.permute.default,
+    "aten::transpose_copy.int": aten.transpose.int,
+    "aten::t_copy": aten.t.default,
+    "aten::expand_copy": aten.expand.default,
+    "aten::unsqueeze_copy": aten.unsqueeze.default,
+    "aten::squeeze_copy.dim": aten.squeeze.dim,
+    "aten::squeeze_copy.dims": aten.squeeze.dims,
+    "aten::slice_copy.Tensor": aten.slice.Tensor,
+    "aten::select_copy.int": aten.select.int,
+    "aten::split_copy.Tensor": aten.split.Tensor,
+    "aten::split_with_sizes_copy": aten.split_with_sizes.default,
+    "aten::unbind_copy.int": aten.unbind.int,
+    "aten::unfold_copy": aten.unfold.default,
+    "aten::diagonal_copy": aten.diagonal.default,
+    "aten::alias_copy": aten.alias.default,
+}
+
+
+def choose_layouts(module: fx.GraphModule) -> None:
+    if any(operator_name(node).startswith("aten::as_strided") for node in module.graph.nodes):
+        return  # Its result depends on the layout.
+    _restore_views(module)
+    _store_channels_last(module)
+    _return_contiguous(module.graph)
+    module.recompile()
+
+
+def _restore_views(module: fx.GraphModule) -> None:
+    """The edge dialect has only copies. Each would be a launch, and some of them make dynamic sizes static."""
+    state = {node.args[0] for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    for node in module.graph.nodes:
+        name = node.target.name() if hasattr(node.target, "name") else ""
+        if name in _VIEWS and node.args[0] not in state:
+            node.target = _VIEWS[name]
+
+
+def _store_channels_last(module: fx.GraphModule) -> None:
+    """Inductor prefers that layout, and would convert each weight on every call."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if node.users and all(operator_name(x) in _CONVOLUTIONS and x.args[1] is node for x in node.users):
+            weight = operator.attrgetter(node.target)(module)
+            setattr(module, node.target, _like(weight, weight.contiguous(memory_format=_CHANNELS_LAST[weight.ndim])))
+            node.meta["val"] = node.meta["val"].contiguous(memory_format=_CHANNELS_LAST[weight.ndim])
+
+
+def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    return torch.nn.Parameter(new, requires_grad=False) if isinstance(old, torch.nn.Parameter) else new
+
+
+def _return_contiguous(graph: fx.Graph) -> None:
+    """The runtime takes any other output through host memory, and gives up its CUDA graph."""
+    output = graph.output_node()
+    for node in output.all_input_nodes:
+        if isinstance(value := node.meta.get("val"), torch.Tensor):
+            with graph.inserting_before(output):
+                copy = graph.call_function(aten.clone.default, (node,), {"memory_format": torch.contiguous_format})
+            copy.meta["val"] = value
+            output.replace_input_with(node, copy)
