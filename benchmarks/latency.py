@@ -9,11 +9,7 @@ from collections import defaultdict
 
 import torch
 from contenders import CONTENDERS
-from workloads import MODELS, load_workload
-
-
-def sqnr_db(expected, actual):
-    return float(20 * torch.log10(expected.double().norm() / (expected.double() - actual).norm()))
+from workloads import MODELS, load_workload, sqnr_db
 
 
 def compare(workload, precision, rounds):

@@ -52,6 +52,10 @@ def load_workload(name, data):
     return Workload(name, FirstOutput(model.module, list(model.kwargs)).eval(), samples)
 
 
+def sqnr_db(expected, actual):
+    return float(20 * torch.log10(expected.double().norm() / (expected.double() - actual).norm()))
+
+
 def _items(medium, folder):
     if medium == "text":
         lines = [line for file in sorted(folder.rglob("*.tsv")) for line in file.read_text().splitlines()[1:]]

@@ -33,6 +33,15 @@ def cli(tmp_path):
 
 
 @pytest.fixture(scope="session")
+def rig(tmp_path_factory):
+    from cuda_rig import Rig, obstacle
+
+    if reason := obstacle():
+        pytest.skip(reason)
+    return Rig(tmp_path_factory.mktemp("rig"))
+
+
+@pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
     """The folder of a tiny BERT classifier that takes up to 24 tokens."""
     import transformers

@@ -3,18 +3,21 @@
 import os
 import signal
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from unittest.mock import patch
 
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 import ptekit
 from ptekit.capture import capture
 from ptekit.evidence import Evidence
 from ptekit.preprocess import ImageRecipe
 from ptekit.targets import find_target
+from ptekit.targets.cuda import Cuda
 from ptekit.targets.xnnpack import Xnnpack
 from ptekit.upstream.runtime import stock_runtime
 
@@ -42,6 +45,60 @@ def convnet():
     norm.running_var.uniform_(0.5, 2)
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 4)
     return nn.Sequential(nn.Conv2d(3, 8, 3, padding=1), norm, nn.ReLU(inplace=True), *head).eval()
+
+
+class Dilated(nn.Module):
+    """Has a convolution of each kind that the stock CUDA flow cannot compile or is slow at, and a keyword argument."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())
+        self.dense = nn.Conv2d(16, 16, 3, padding=1)
+        self.wide = nn.Conv2d(16, 16, 3, padding=2, dilation=2)
+        self.depthwise = nn.Conv2d(16, 16, 3, stride=2, dilation=2, groups=16)
+        self.head = nn.Linear(16, 10)
+        self.eval()
+
+    def forward(self, x, *, gain):
+        x = self.wide(self.dense(self.stem(x)).relu())
+        return self.head(self.depthwise(x).mean((2, 3))) * gain
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.into, self.out = nn.LayerNorm(32), nn.Linear(32, 96), nn.Linear(32, 32)
+
+    def forward(self, x, mask):
+        heads = self.into(self.norm(x)).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+        mixed = nn.functional.scaled_dot_product_attention(*heads, mask[:, None, None, :])
+        return x + self.out(mixed.transpose(1, 2).flatten(2))
+
+    def as_model(self):
+        """Batch and length are dynamic, and the mask hides all of the second row."""
+        sizes = {0: Dim("batch", max=3), 1: Dim("length", max=80)}
+        mask = torch.arange(9) < torch.tensor([[5], [0]])
+        return ptekit.Model(self, (torch.randn(2, 9, 32),), {"mask": mask}, {"x": sizes, "mask": sizes})
+
+
+class Codec(nn.Module):
+    """Two methods that share a large layer, and whose own layers fold into constants of the same name."""
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.down, self.up = nn.Linear(128, 128), nn.Linear(128, 16), nn.Linear(128, 16)
+        self.norm = nn.BatchNorm1d(16)
+        self.eval()
+
+    def encode(self, x):
+        return self.norm(self.down(self.shared(x).relu()))
+
+    def decode(self, x, *, gain):
+        return {"y": self.norm(self.up(self.shared(x).tanh())) * gain}
+
+    def methods(self):
+        decode = ptekit.Model(self.decode, (torch.randn(3, 128),), {"gain": torch.randn(16)})
+        return {"encode": (self.encode, (torch.randn(2, 128),)), "decode": decode}
 
 
 def colour_classifier(**overrides):
@@ -98,8 +155,8 @@ class Faulty(Xnnpack):
 
     fault: str = ""
 
-    def open(self, pte):
-        forward, calls = super().open(pte), []
+    def open(self, binary, method):
+        forward, calls = super().open(binary, method), []
 
         def spoiled(inputs):
             calls.append(inputs)
@@ -139,14 +196,14 @@ class Faulty(Xnnpack):
 
 
 class CrashingCompiler(Xnnpack):
-    def lower(self, program, options):
+    def lower(self, programs, options):
         os.abort()
 
 
 class AllergicCompiler(Xnnpack):
     """Dies on any partition that holds a sigmoid."""
 
-    def lower(self, program, options):
+    def lower(self, programs, options):
         from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 
         stock = XnnpackBackend.preprocess
@@ -155,18 +212,24 @@ class AllergicCompiler(Xnnpack):
             return os.abort() if "aten.sigmoid" in str(partition.graph) else stock(partition, specs)
 
         with patch.object(XnnpackBackend, "preprocess", preprocess):
-            return super().lower(program, options)
+            return super().lower(programs, options)
 
 
 class HangingCompiler(Xnnpack):
-    def lower(self, program, options):
+    def lower(self, programs, options):
         time.sleep(600)
 
 
 class StockPartitioner(Xnnpack):
-    def lower(self, program, options):
+    def lower(self, programs, options):
         with patch("ptekit.upstream.xnnpack.partitioner_configs", return_value=None):
-            return super().lower(program, options)
+            return super().lower(programs, options)
+
+
+class StockLayouts(Cuda):
+    def lower(self, programs, options):
+        with patch.multiple("ptekit.upstream.cuda.building", choose_layouts=id, fusing_into_convolutions=nullcontext):
+            return super().lower(programs, options)
 
 
 class CannotRunHere(Xnnpack):
@@ -175,5 +238,5 @@ class CannotRunHere(Xnnpack):
     def evidence(self):
         return Evidence.SIMULATED
 
-    def open(self, pte):
+    def open(self, binary, method):
         raise AssertionError("this target's files do not run on the host")

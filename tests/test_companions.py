@@ -89,7 +89,7 @@ def test_quantized_io_on_qnn_has_16_bits_and_needs_its_ends_there(target):
     model, data = convnet(), list(torch.randn(8, 1, 3, 8, 8))
     options = {"target": target, "precision": "a16w8", "data": data, "quantized_io": True}
     loaded = ptekit.load(ptekit.export(model, (data[0],), **options))
-    assert loaded(*loaded.integer_io.encode(data[:1])).dtype == torch.uint16
+    assert loaded(*loaded.method().integer_io.encode(data[:1])).dtype == torch.uint16
     with pytest.raises(ptekit.PtekitError, match="first and last operations on the NPU"):
         ptekit.export(model, (data[0],), keep_on_cpu="0", **options)
 

@@ -192,12 +192,12 @@ def test_the_callers_data_never_travels_in_the_file():
     example, *data = torch.randn(4, 1, 16)
     program = ptekit.export(mlp(), (example,), precision="int8", data=data)
     assert not any(x.numpy().tobytes() in program.buffer for x in (example, *data))
-    assert ptekit.load(program.buffer).example()[0].shape == (1, 16)
+    assert ptekit.load(program.buffer).method().example()[0].shape == (1, 16)
 
 
 def test_a_models_own_example_travels_unless_bare():
     model = ptekit.Model(mlp(), (torch.randn(1, 16),), labels=list("abcdefgh"))
-    loaded, bare = (ptekit.load(ptekit.export(model, bare=bare).buffer) for bare in (False, True))
+    loaded, bare = (ptekit.load(ptekit.export(model, bare=bare).buffer).method() for bare in (False, True))
     assert torch.equal(loaded.example()[0], model.args[0])
     assert loaded.metadata.labels == tuple("abcdefgh")
     assert bare.metadata is None and b"ptekit" not in bare.pte

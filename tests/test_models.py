@@ -162,7 +162,7 @@ def test_text_takes_any_length_up_to_the_limit(text_model):
 
     program = ptekit.export(text_model)
     assert program.report.inputs[0] == "input_ids: int64[1, 1..24]"
-    loaded, module = ptekit.load(program.buffer), load_model(text_model).module
+    loaded, module = ptekit.load(program.buffer).method(), load_model(text_model).module
     for texts in (["good"], ["the film was good " * 5], ["it is dull", "a great film"]):
         theirs = transformers.AutoTokenizer.from_pretrained(text_model)(*texts, return_tensors="pt")
         ours = loaded.metadata.preprocess.prepare(texts, loaded.inputs[0])
@@ -179,7 +179,7 @@ def test_a_transformers_image_processor_travels_in_the_file(tmp_path):
     transformers.ResNetForImageClassification(config).save_pretrained(tmp_path)
     processor = transformers.ConvNextImageProcessor(size={"shortest_edge": 32}, crop_pct=0.8)
     processor.save_pretrained(tmp_path)
-    loaded, image = ptekit.load(ptekit.export(tmp_path).buffer), picture(70, 50)
+    loaded, image = ptekit.load(ptekit.export(tmp_path).buffer).method(), picture(70, 50)
     (ours,) = loaded.metadata.preprocess.prepare(image, loaded.inputs[0])
     torch.testing.assert_close(ours, processor(image, return_tensors="pt").pixel_values)
 

@@ -36,7 +36,7 @@ class Net(nn.Module):
 def select(*patterns, model=None):
     graph = captured(model or Net(), torch.randn(1, 3, 8, 8)).graph
     rewritten = rewrite(graph, Xnnpack().rewrites("fp32"))
-    return [ref.module for ref in Operations(rewritten.module.graph).matching(patterns, graph.module.graph)]
+    return [ref.module for ref in Operations({"forward": rewritten}).matching(patterns, [graph])]
 
 
 @pytest.mark.parametrize(

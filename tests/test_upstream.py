@@ -2,17 +2,19 @@
 
 import inspect
 import platform
+import re
 import subprocess
 import sys
 from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Function, StockPartitioner, convnet, mlp, needs
+from support import Function, StockLayouts, StockPartitioner, convnet, mlp, needs
 from torch import nn
 from torch.export import Dim
 
 import ptekit
+from ptekit.targets.cuda import Cuda
 from ptekit.targets.neuropilot import Neuropilot
 from ptekit.targets.neutron import Neutron
 from ptekit.targets.qnn import Qnn
@@ -169,3 +171,35 @@ def test_qnn_still_downloads_its_sdk_and_changes_the_process(monkeypatch):
     assert torch.backends.mkldnn.enabled and not downloads
     setup.setup_qnn_sdk()
     assert downloads
+
+
+@needs(Cuda())
+def test_the_stock_cuda_flow_still_needs_a_gpu():
+    from executorch.backends.cuda.cuda_backend import CudaBackend
+
+    if torch.cuda.is_available():
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(RuntimeError, match="NVIDIA driver|No CUDA GPUs"):
+        CudaBackend.move_program_to_device(torch.export.export(mlp(), (torch.randn(1, 16),)), "cuda", [])
+
+
+@needs(Cuda())
+def test_the_cuda_partitioner_still_takes_everything_and_keeps_composites_whole():
+    from executorch.backends.cuda.cuda_partitioner import CudaPartitioner
+
+    assert list(inspect.signature(CudaPartitioner.__init__).parameters) == ["self", "compile_spec"]
+    program = torch.export.export(nn.GRUCell(4, 4), (torch.randn(1, 4),))
+    assert torch.ops.aten.gru_cell.default in CudaPartitioner([]).ops_to_not_decompose(program)[0]
+
+
+def test_inductors_convolution_kernel_still_has_no_dilation():
+    from torch._inductor.kernel import conv
+
+    assert "DILATION" not in conv.LOOP_BODY_2D
+
+
+def test_stock_layouts_still_cost_launches(rig):
+    """Beside the two convolutions, launches convert the input and each weight, and add the first bias."""
+    module = nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3))
+    program = ptekit.export(module, (torch.randn(1, 16, 8, 8),), target=StockLayouts("sm_90"), dump_delegates=True)
+    assert len(re.findall(rb"\n +call_triton_poi", program.companions[".delegate0.cpp"])) >= 4

@@ -93,7 +93,7 @@ def _restore_logging(level: int, handlers: list[logging.Handler], disabled: int)
 
 @contextmanager
 def borrowed(module: nn.Module, *, copy_weights: bool = False) -> Iterator[nn.Module]:
-    """Lend `module` in eval mode with a private copy of its state, so that each loan starts from the same point.
+    """Lend `module` on the CPU, in eval mode and with a private copy of its state, so that each loan starts alike.
 
     `copy_weights` is for running the user's own code, which may write into its parameters. A deep copy would not do:
     it fails on a module that holds a lock or a file, and its closures and hooks would still reach the original.
@@ -101,7 +101,7 @@ def borrowed(module: nn.Module, *, copy_weights: bool = False) -> Iterator[nn.Mo
     parts = [*module.modules(), *(x for part in module.modules() for x in vars(part).values() if _is_helper(x))]
     originals = [(part, dict(vars(part))) for part in parts]
     was_training = module.training
-    clones: dict[int, Any] = {} if copy_weights else {id(weight): weight for weight in module.parameters()}
+    clones: dict[int, Any] = {id(x): x for x in module.parameters() if x.device.type == "cpu" and not copy_weights}
     try:
         for part, attributes in originals:
             vars(part).update({name: _private_copy(value, clones) for name, value in attributes.items()})
@@ -139,11 +139,17 @@ def _set_mode(module: nn.Module, *, training: bool) -> None:
         module.train(training)
 
 
+def _on_cpu(x: torch.Tensor) -> torch.Tensor:
+    if not isinstance(x, nn.Parameter):
+        return x.detach().to("cpu", copy=True)
+    return copy.deepcopy(x) if x.device.type == "cpu" else nn.Parameter(x.detach().cpu(), x.requires_grad)
+
+
 def _private_copy(value: Any, clones: dict[int, Any]) -> Any:
     if id(value) in clones:
         return clones[id(value)]
     if isinstance(value, torch.Tensor):
-        clones[id(value)] = copy.deepcopy(value) if isinstance(value, nn.Parameter) else value.detach().clone()
+        clones[id(value)] = _on_cpu(value)
     elif type(value) in (dict, OrderedDict, defaultdict, list, deque):
         clones[id(value)] = container = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

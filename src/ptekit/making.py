@@ -76,6 +76,7 @@ class Maker:
             constant_methods={} if self.bare else self._descriptions(plan),
             on_cpu={number: _REASONS[kept.reason] for number, kept in zip(on_cpu, plan.keep_on_cpu, strict=True)},
             integer_io=integer_io,
+            dynamic_axes={name: graph.dynamic_axes() for name, graph in graphs.items()},
         )
         with self.progress.stage("Lower"):
             archives = {name: serialize(graph) for name, graph in graphs.items()}

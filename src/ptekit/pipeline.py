@@ -100,7 +100,9 @@ def export(
                 if own is not None:
                     datasets[name] = open_data(own, captured[name], check_samples, text_columns, label_column)
         with progress.stage("Rewrite"):
-            methods = {name: Method(x, rewrite(x.graph, plan.rewrites), datasets.get(name)) for name, x in captured.items()}
+            methods = {
+                name: Method(x, rewrite(x.graph, plan.rewrites), datasets.get(name)) for name, x in captured.items()
+            }
             operations = Operations({name: method.rewritten for name, method in methods.items()})
             requested = operations.matching(keep_on_cpu, (x.graph for x in captured.values()))
             plan = plan.keeping_on_cpu(requested, "requested")

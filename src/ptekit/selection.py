@@ -28,7 +28,9 @@ class Operations:
 
     def __init__(self, graphs: Mapping[str, Graph]) -> None:
         self.nodes = mark_origins(*(graph.module.graph for graph in graphs.values()))
-        refs = {node: ref for name, graph in graphs.items() for ref, node in node_refs(graph.module.graph, name).items()}
+        refs = {
+            node: ref for name, graph in graphs.items() for ref, node in node_refs(graph.module.graph, name).items()
+        }
         self.refs = [refs[node] for node in self.nodes]
 
     def numbers(self, refs: Iterable[NodeRef]) -> list[int]:

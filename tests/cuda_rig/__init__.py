@@ -15,10 +15,18 @@ from pathlib import Path
 from unittest.mock import patch
 
 from ptekit.targets.cuda import Cuda
+from ptekit.targets.cuda.gpu import find_gpu
 from ptekit.targets.cuda.toolchain import cpp_compiler, cuda_home
 from ptekit.worker import shared_worker
 
 HERE = Path(__file__).parent
+
+
+def obstacle():
+    """Say why the rig cannot work here, if it cannot."""
+    if "no CUDA runtime" in (gpu := find_gpu()).obstacle:
+        return gpu.obstacle
+    return "this machine has a real GPU; hide it with CUDA_VISIBLE_DEVICES=''" if gpu.sm else Cuda().missing_tools()
 
 
 @dataclass(frozen=True)
@@ -64,6 +72,7 @@ class Rig:
     def environment(self, sm=90, version=13000):
         """The variables of a machine with this GPU. Preloading puts the driver ahead of the real libcudart too."""
         return {
+            "CUDA_VISIBLE_DEVICES": "0",
             "LD_PRELOAD": str(self._driver),
             "PYTHONPATH": str(HERE.parent),
             "TRITON_INTERPRET": "1",

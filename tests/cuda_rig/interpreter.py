@@ -65,20 +65,25 @@ def reduce_by_halves(self, inputs):
         operands = [self.to_tensor(own[side], kind) for side in (0, 1) for own, kind in zip(halves, kinds, strict=True)]
         combined = self.combine_fn.fn(*operands)
         arrays = [x.handle.data for x in (combined if isinstance(combined, tuple) else [combined])]
-    return [self.to_tensor(x if self.keep_dims else x.squeeze(axis), kind) for x, kind in zip(arrays, kinds, strict=True)]
+    return [
+        self.to_tensor(x if self.keep_dims else x.squeeze(axis), kind) for x, kind in zip(arrays, kinds, strict=True)
+    ]
 
 
 def within_bounds(stock, mask_position):
     def access(self, pointers, *rest):
-        # The interpreter widens a broadcast comparison to an integer, and then refuses it as a mask.
-        rest = list(rest)
-        rest[mask_position] = mask = TensorHandle(rest[mask_position].data.astype(bool), tl.int1)
-        touched = pointers.data[mask.data]
+        touched = pointers.data[rest[mask_position].data]
         if touched.size and not DRIVER.rig_holds(int(touched.min()), int(touched.max())):
             raise MemoryError("a kernel reaches outside its allocation")
         return stock(self, pointers, *rest)
 
     return access
+
+
+def binary_op(self, lhs, rhs, op, stock=InterpreterBuilder.binary_op):
+    """The stock method gives a comparison its operands' type, to which a later broadcast then converts it."""
+    result = stock(self, lhs, rhs, op)
+    return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def call_device_function(self, *args, **kwargs):
@@ -89,7 +94,7 @@ def call_device_function(self, *args, **kwargs):
 for name, function in LIBDEVICE.items():
     setattr(libdevice, name, elementwise(function))
 InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast
-InterpreterBuilder.create_dot = dot
+InterpreterBuilder.create_dot, InterpreterBuilder.binary_op = dot, binary_op
 InterpreterBuilder.create_masked_load = within_bounds(InterpreterBuilder.create_masked_load, 0)
 InterpreterBuilder.create_masked_store = within_bounds(InterpreterBuilder.create_masked_store, 1)
 ReduceOps.generic_reduce = reduce_by_halves

@@ -29,7 +29,9 @@ class FlatModule(nn.Module):
         # A closure, because torch.export takes tensors in attributes for constants and undoes writes to attributes.
         def call(tensors: Tensors) -> Tensors:
             args, kwargs = with_tensors((model.args, model.kwargs), tensors)
-            method = partial(run_graph, model.module) if model.method == FORWARD else getattr(model.module, model.method)
+            method = (
+                partial(run_graph, model.module) if model.method == FORWARD else getattr(model.module, model.method)
+            )
             result = method(*args, **kwargs)
             layouts[:] = [Layout.of(result)]
             return tensors_in(result)

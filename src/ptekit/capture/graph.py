@@ -10,6 +10,7 @@ from torch import fx
 from torch.export import Dim, ExportedProgram
 
 from ptekit.signature import TensorSpec
+from ptekit.targets.flow import DynamicAxis
 from ptekit.tensors import Tensors, fresh_copies
 
 
@@ -30,6 +31,13 @@ class Graph:
         """Give a fake tensor with the shape and dtype of each output."""
         (output,) = self.module.graph.find_nodes(op="output")
         return [node.meta["val"] for node in output.args[0]]
+
+    def dynamic_axes(self) -> list[DynamicAxis]:
+        return [
+            DynamicAxis(position, spec.name, index, axis.symbol, range(axis.min, axis.max + 1, axis.step))
+            for position, spec in enumerate(self.inputs)
+            for index, axis in spec.axes.items()
+        ]
 
     def export(self) -> ExportedProgram:
         dims = tuple(

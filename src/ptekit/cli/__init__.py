@@ -29,7 +29,9 @@ TextColumn = Annotated[list[str] | None, typer.Option(help="The table's text col
 LabelColumn = Annotated[str | None, typer.Option(help="The table's label column.")]
 Weights = Annotated[str | None, typer.Option(help="A state dict or safetensors file to load strictly, or 'random'.")]
 MaxDrop = Annotated[float, typer.Option(help="The points of the task's metric that quantization may cost.")]
-MinSqnr = Annotated[float | None, typer.Option(help="The least SQNR in dB.  [default: fp32 50, tf32 and fp16 30, else 20]")]
+MinSqnr = Annotated[
+    float | None, typer.Option(help="The least SQNR in dB.  [default: fp32 50, tf32 and fp16 30, else 20]")
+]
 CheckSamples = Annotated[
     int | None, typer.Option(help="How many samples to run through the file.  [default: by target]")
 ]

@@ -29,7 +29,14 @@ _MOST_VALUES_IN_JSON = 4096
 
 
 def run_file(
-    file: Path, method: str | None, inputs: Sequence[str], pair: str | None, top: int, output: Path | None, *, verbose: bool
+    file: Path,
+    method: str | None,
+    inputs: Sequence[str],
+    pair: str | None,
+    top: int,
+    output: Path | None,
+    *,
+    verbose: bool,
 ) -> tuple[dict[str, Any], list[Row]]:
     if output and output.suffix.lower() != ".npz":
         raise UsageError(f"the outputs are saved as NumPy arrays. Name a file that ends in .npz, not {output}.")
@@ -52,9 +59,7 @@ def run_file(
     return document, [row for result in results for row in _rows(result)]
 
 
-def _calls(
-    program: LoadedMethod, inputs: Sequence[str], pair: str | None
-) -> Iterator[tuple[str, Tensors, int | None]]:
+def _calls(program: LoadedMethod, inputs: Sequence[str], pair: str | None) -> Iterator[tuple[str, Tensors, int | None]]:
     """Yield each call's name, its tensors, and how many of its rows are real if not all."""
     about = program.metadata
     suffixes = {Path(text).suffix.lower() if os.path.isfile(text) else "" for text in inputs}

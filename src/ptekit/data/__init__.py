@@ -64,7 +64,9 @@ def data_by_method(data: DataSource | None, names: Collection[str]) -> Mapping[s
         return dict.fromkeys(names, data)
     given = data if isinstance(data, Mapping) else {FORWARD: data}
     if not set(given) <= set(names):
-        raise PtekitError(f"say which method the data is for: pass data= as a dict, with keys among {', '.join(names)}.")
+        raise PtekitError(
+            f"say which method the data is for: pass data= as a dict, with keys among {', '.join(names)}."
+        )
     for source in given.values():
         require_readable(source)
     return {name: given.get(name) for name in names}

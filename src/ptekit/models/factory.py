@@ -40,6 +40,7 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
         made = Model(*made)
     if not isinstance(made, nn.Module | Model):
         raise PtekitError(
-            f"{name} returned a {type(made).__name__}. Return a module, (module, args), a ptekit.Model or a dict of methods."
+            f"{name} returned a {type(made).__name__}. "
+            "Return a module, (module, args), a ptekit.Model or a dict of methods."
         )
     return replace(made if isinstance(made, Model) else Model(made), name=f"{path.name}:{function}")

@@ -33,7 +33,7 @@ def _as_model(key: str, entry: Any) -> Model:
 
         return from_program(entry)
     if isinstance(entry, tuple | list) and len(entry) == 2:
-        return Model(*entry, shares_example=False)  # They may be the caller's own data.
+        return Model(entry[0], entry[1], shares_example=False)  # They may be the caller's own data.
     if not isinstance(entry, Model):
         raise PtekitError(
             f"the method {key} is a {type(entry).__name__}. Give (module, args), a ptekit.Model or an ExportedProgram."

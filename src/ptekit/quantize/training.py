@@ -16,7 +16,7 @@ from ptekit.capture.flat import run_graph
 from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, UsageError, explained
 from ptekit.isolation import undisturbed_process
-from ptekit.models import ModelSource, load_model, with_inputs
+from ptekit.models import ModelSource, load_methods
 from ptekit.models.model import Model
 from ptekit.nodes import is_layer
 from ptekit.precision import Precision
@@ -45,7 +45,9 @@ def prepare_qat(
     if not precision.is_quantized:
         raise UsageError(f"{precision} needs no training. Name a quantized precision.")
     with undisturbed_process(verbose=False):
-        source = with_inputs(load_model(model, dynamic=target.has_dynamic_shapes), args, kwargs, dynamic_shapes)
+        source, *others = load_methods(model, args, kwargs, dynamic_shapes, dynamic=target.has_dynamic_shapes).values()
+        if others:
+            raise UsageError("quantization-aware training takes one model, not a dict of methods.")
         captured = _capture_for_training(source)
         graph = rewrite(captured.graph, target.rewrites(precision))
         return QatModel(source, captured.signature, trainable(graph, target, precision), target, precision)

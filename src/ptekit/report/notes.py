@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 def export_notes(methods: Collection[Captured], target: Target, made: Made) -> Iterator[str]:
     precision, delegation = made.plan.precision, made.lowered.delegation
-    for part in (*methods, made, made.lowered):
-        yield from part.notes
+    yield from (note for captured in methods for note in captured.notes)
+    yield from (*made.notes, *made.lowered.notes)
     if precision in target.relaxed.values():
         yield f"{target}'s compiler runs every float model in {precision}."
     if target.backend_id and delegation and (delegation.cpu_work or 0) > 0.5:

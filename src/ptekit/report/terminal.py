@@ -40,7 +40,9 @@ def report_rows(report: Report, file: str | None = None, companions: Sequence[st
         yield "Dry run", f"no .pte was written; {outcomes[report.check.passed]}"
     if report.size_bytes is not None:
         size = size_text(report.size_bytes)
-        size += "" if report.weights_bytes is None else f", and {size_text(report.weights_bytes)} of weights in the .ptd"
+        size += (
+            "" if report.weights_bytes is None else f", and {size_text(report.weights_bytes)} of weights in the .ptd"
+        )
         yield ("File", f"{file}, {size}") if file else ("Size", size)
     yield from _listed("Also", list(companions))
     yield "Model", f"{report.model}, {report.precision} for {report.target}"

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ptekit.rewrites.editing import replace_with, value_of
+from ptekit.rewrites.editing import constant_value, replace_with, value_of
 from ptekit.upstream.torch_internals import named_arguments
 
 aten = torch.ops.aten
@@ -48,7 +48,9 @@ def fused_attention(module: fx.GraphModule) -> None:
     _replace_attention(module, _mix, -math.inf, unless=_is_fusable)
     for node in filter(_is_fusable, _attentions(module)):
         own = named_arguments(node)
-        replace_with(node, _with_full_mask, own | {"attn_mask": _unexpanded(own["attn_mask"])})
+        mask = _unexpanded(own["attn_mask"])
+        hides_nothing = (known := constant_value(module, mask)) is not None and bool(known.all())
+        replace_with(node, _with_full_mask, own | {"attn_mask": None if hides_nothing else mask})
 
 
 def _attentions(module: fx.GraphModule) -> list[fx.Node]:

@@ -44,7 +44,9 @@ def _is_depthwise(weight: Tensor, groups: int) -> bool:
     return 1 < groups == len(weight) and weight.shape[1] == 1 and math.prod(weight.shape[2:]) <= MOST_DEPTHWISE_TAPS
 
 
-def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool, **given: Any) -> Tensor:
+def _convolve(
+    input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, transposed: bool, **given: Any
+) -> Tensor:
     if input.ndim < weight.ndim:
         return _convolve(input.unsqueeze(0), weight, bias, groups, transposed, **given).squeeze(0)
     kernel = weight.shape[2:]
@@ -73,7 +75,9 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, groups: int, t
     return _dense(_padded(input, margins), weight, bias, stride, [0] * len(kernel), groups)
 
 
-def _dense(x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], groups: int) -> Tensor:
+def _dense(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], groups: int
+) -> Tensor:
     if len(stride) == 1:
         return _dense(x.unsqueeze(2), weight.unsqueeze(2), bias, [1, *stride], [0, *padding], groups).squeeze(2)
     return (torch.conv2d if len(stride) == 2 else torch.conv3d)(x, weight, bias, stride, padding, 1, groups)

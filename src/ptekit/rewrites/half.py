@@ -60,7 +60,15 @@ def _is_float32(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype == torch.float32
 
 
-def _runs_narrow(module: fx.GraphModule, node: fx.Node, sources: list[fx.Node], narrowed: set[fx.Node], narrow: torch.dtype, always: Kinds, following: Kinds) -> bool:
+def _runs_narrow(
+    module: fx.GraphModule,
+    node: fx.Node,
+    sources: list[fx.Node],
+    narrowed: set[fx.Node],
+    narrow: torch.dtype,
+    always: Kinds,
+    following: Kinds,
+) -> bool:
     if not is_aten(node) or not _is_float32(node.meta.get("val")):
         return False
     constants = {source: x for source in sources if (x := constant_value(module, source)) is not None}

@@ -35,7 +35,9 @@ def _read_weights(program: Path | None, data_path: PathLike | None, stated_name:
         places = [companion_path(path, WEIGHTS_SUFFIX) for path in (program, program.resolve())]
         data_path = next(filter(Path.exists, [*places, program.parent / Path(stated_name).name]), None)
         if data_path is None:
-            raise PtekitError(f"{program} keeps its weights in {places[0]}, which is missing. Copy both files together.")
+            raise PtekitError(
+                f"{program} keeps its weights in {places[0]}, which is missing. Copy both files together."
+            )
     return read_bytes(data_path), str(data_path)
 
 

@@ -21,6 +21,16 @@ Forward = Callable[[Sequence["Tensor"]], Sequence["Tensor"]]
 
 
 @dataclass(frozen=True)
+class DynamicAxis:
+    input: int
+    name: str
+    axis: int
+    symbol: str
+    """Axes with the same symbol take the same position in their `sizes`."""
+    sizes: range
+
+
+@dataclass(frozen=True)
 class LowerOptions:
     precision: Precision
     constant_methods: Mapping[str, Any] = field(default_factory=dict)
@@ -35,6 +45,8 @@ class LowerOptions:
     etrecord: bool = False
     inline_delegates: bool = False
     dump_delegates: bool = False
+    dynamic_axes: Mapping[str, Sequence[DynamicAxis]] = field(default_factory=dict)
+    """What each method promises to take."""
     method: str = FORWARD
     """The method that a flow is for."""
 

@@ -229,10 +229,12 @@ class Tester(Harness):  # type: ignore[misc]
     def _lower(self, edge_config: Any, etrecord: bool, program: ExportedProgram) -> Any:
         captured = capture(from_program(program if program.example_inputs else self._with_example(program)))
         plan = self._plan(captured)
-        options = LowerOptions(plan.precision, edge_config=edge_config, etrecord=etrecord)
         graph = rewrite(captured.graph, plan.rewrites)
+        axes = {FORWARD: graph.dynamic_axes()}
+        options = LowerOptions(plan.precision, edge_config=edge_config, etrecord=etrecord, dynamic_axes=axes)
         self._lowering = self._or_simulated(
-            self.target.lower({FORWARD: graph.export()}, options), partial(simulator, graph, plan.precision)
+            self.target.lower({FORWARD: graph.export()}, options),
+            partial(simulator, graph, plan.precision, self.target),
         )
         self._lowered_from = len(self._done)
         self._flat_from = len(self._done) if self._flat_from is None else self._flat_from
@@ -242,7 +244,9 @@ class Tester(Harness):  # type: ignore[misc]
         exported = self.get_artifact(StageType.EXPORT)
         plan = self._plan(capture(from_program(exported)))
         if {"to_half", "to_bfloat16"} & set(plan.rewrites):
-            raise StageError(f"{plan.precision} on {self.target} is a rewrite. Call to_edge_transform_and_lower() after export().")
+            raise StageError(
+                f"{plan.precision} on {self.target} is a rewrite. Call to_edge_transform_and_lower() after export()."
+            )
         plain = edge.exported_program().module(check_guards=False)  # Now, since the passes may edit the graph.
         with self.target.flow(copy.deepcopy(exported), LowerOptions(plan.precision)) as flow:
             self._lowering = self._or_simulated(edge_steps.partition(flow, edge), lambda: plain)

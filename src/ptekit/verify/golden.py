@@ -27,6 +27,7 @@ from ptekit.verify.observe import Observations
 from ptekit.verify.rounding import with_rounding_loss
 
 _MOST_BYTES = 32 << 20
+_MOST_BYTES_PENDING = 512 << 20  # These cases are the file's only check.
 _INDEX = "ptekit"
 
 
@@ -45,9 +46,11 @@ def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
     tensors: dict[str, Tensor] = {}
     indexes = {}
     for own in seen:
-        subject, trials = own.subject, _leading(own.trials[: own.probe_count], _MOST_BYTES // len(seen))
+        subject = own.subject
         prefix = "" if subject.method == FORWARD else f"{subject.method}/"
         is_pending = subject.target.evidence() is Evidence.NOT_RUN and not subject.precision.is_quantized
+        room = _MOST_BYTES_PENDING if is_pending else _MOST_BYTES
+        trials = _leading(own.trials[: own.probe_count], room // len(seen))
         if is_pending:
             measured = with_rounding_loss(trials, subject.captured.graph)
             trials = [replace(trial, actual=trial.tolerated or trial.expected) for trial in measured]
@@ -110,7 +113,9 @@ def _check(method: LoadedMethod, index: _Index, cases: Sequence[Trial], min_db: 
         if fault := mismatch(case.name, case.expected, actual, index.outputs):
             return CheckReport(evidence=evidence, failures=(fault,))
         meter.add(case.expected, actual)
-        trials.append(replace(case, actual=actual, tolerated=case.tolerated if min_db is None or index.pending else None))
+        trials.append(
+            replace(case, actual=actual, tolerated=case.tolerated if min_db is None or index.pending else None)
+        )
     least = index.min_db if min_db is None else min_db
     gate = float_gate(index.pending, Criteria(min_sqnr=least)) if index.pending else golden_gate(least)
     return CheckReport(

@@ -12,7 +12,7 @@ from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import without_rounding
 from ptekit.data import Dataset
-from ptekit.errors import CheckError, explained
+from ptekit.errors import CheckError, PtekitError, explained
 from ptekit.evidence import Evidence
 from ptekit.integer_io import IntegerIo
 from ptekit.isolation import Runner, running
@@ -26,7 +26,6 @@ from ptekit.verify.accuracy import Scoreboard
 from ptekit.verify.compare import Meter, Trial, mismatch
 from ptekit.verify.probes import probes
 from ptekit.verify.simulation import simulator
-from ptekit.worker import WorkerError
 
 _FRESH_INPUTS = 3
 _FRESH_INPUTS_WITHOUT_DATA = 12  # They stand in for data in the SQNR of a quantized program.
@@ -78,13 +77,13 @@ class Observations:
         self._simulate: Runner | None = None
         self._run: Runner
         if graph and self._evidence.is_of_the_graph:
-            self._run = stack.enter_context(running(simulator(graph, subject.precision)))
+            self._run = stack.enter_context(running(simulator(graph, subject.precision, subject.target)))
             return None
         if subject.captured.precision:
             # Here eager is the simulation, and the yardstick needs a float model in its place.
             graph = without_rounding(graph or subject.captured.graph)
         if graph and subject.precision.is_quantized:
-            self._simulate = stack.enter_context(running(simulator(graph, subject.precision)))
+            self._simulate = stack.enter_context(running(simulator(graph, subject.precision, subject.target)))
         session = stack.enter_context(closing(Session(subject.binary, subject.target, subject.method)))
         self._run = lambda inputs: subject.integer_io.decode(session.run(subject.integer_io.encode(inputs)))
         return session
@@ -114,9 +113,10 @@ class Observations:
 
     def _try_file(self, name: str, inputs: Tensors, expected: Tensors, *, keep: bool) -> Tensors:
         try:
-            actual = self._run(inputs)
+            with explained("the graph does not run"):
+                actual = self._run(inputs)
             fault = mismatch(name, expected, actual, self._names)
-        except WorkerError as error:
+        except PtekitError as error:
             fault = f"On {name}, {error}"
         if fault:
             raise CheckError(fault, CheckReport(evidence=self._evidence, failures=(fault,)))

@@ -1,23 +1,33 @@
-"""Run a graph in PyTorch as its target would: quantized, or in float16."""
+"""Run a graph in PyTorch as its target would: quantized, or in a narrower float."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
 from ptekit.capture.graph import Graph
-from ptekit.nodes import is_conversion
+from ptekit.nodes import is_conversion, is_layer, operator_name
 from ptekit.precision import Precision
-from ptekit.rewrites.editing import constant_value
+from ptekit.rewrites.editing import constant_value, value_of
+from ptekit.targets.base import Target
+from ptekit.upstream.torch_internals import named_arguments
+
+_PRODUCTS = ("aten::mm", "aten::bmm", "aten::matmul", "aten::addmm", "aten::baddbmm", "aten::einsum")
+_TF32_BITS = -(1 << 13)
 
 
-def simulator(graph: Graph, precision: Precision) -> nn.Module:
+def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
     graph = graph.fork()
-    if precision is Precision.FP16:
-        return _InFloat16(graph.module)
+    _fix_ranks(graph.module)
+    if precision in target.relaxed.values():
+        return _Interpreted(graph.module, _AllInFloat16)
+    if precision.is_narrow_float:
+        return _Interpreted(graph.module, _ProductsInTf32 if precision is Precision.TF32 else _WideSums)
     # Converting the weights again on every call would take longer than the model itself.
     for node in filter(is_conversion, graph.module.graph.nodes):
         values = {source: constant_value(graph.module, source) for source in node.all_input_nodes}
@@ -30,18 +40,30 @@ def simulator(graph: Graph, precision: Precision) -> nn.Module:
     return graph.fork().module
 
 
-class _InFloat16(nn.Module):
-    """Rounds every weight and result to float16, with sums in float32."""
+def _fix_ranks(module: fx.GraphModule) -> None:
+    """PyTorch squeezes a dynamic axis whenever its size is 1. A compiled program never does."""
+    for node in module.graph.nodes:
+        if operator_name(node) == "aten::squeeze":
+            shape = value_of(node.args[0]).shape
+            named = named_arguments(node).get("dim", range(len(shape)))
+            axes = [axis for axis in ([named] if isinstance(named, int) else named) if shape]
+            fixed = [axis for axis in axes if statically_known_true(shape[axis] == 1)]
+            node.target, node.args, node.kwargs = torch.ops.aten.squeeze.dims, (node.args[0], fixed), {}
+    module.recompile()
 
-    def __init__(self, module: fx.GraphModule) -> None:
+
+class _Interpreted(nn.Module):
+    def __init__(self, module: fx.GraphModule, interpreter: Callable[[fx.GraphModule], fx.Interpreter]) -> None:
         super().__init__()
-        self.module = module
+        self.module, self._interpreter = module, interpreter
 
     def forward(self, *inputs: Tensor) -> Any:
-        return _Narrowing(self.module).run(*inputs)
+        return self._interpreter(self.module).run(*inputs)
 
 
-class _Narrowing(fx.Interpreter):
+class _AllInFloat16(fx.Interpreter):
+    """Rounds every weight and result to float16, with sums in float32."""
+
     def run_node(self, n: fx.Node) -> Any:
         value = super().run_node(n)
         is_state = any(user.target is torch.ops.aten.copy_.default and user.args[0] is n for user in n.users)
@@ -50,3 +72,24 @@ class _Narrowing(fx.Interpreter):
 
 def _narrowed(value: Any) -> Any:
     return value.half().float() if isinstance(value, Tensor) and value.dtype == torch.float32 else value
+
+
+class _WideSums(fx.Interpreter):
+    """For a graph that has its own casts. Products add up in float32, as on a GPU; on most CPUs that is faster too."""
+
+    def run_node(self, n: fx.Node) -> Any:
+        if not callable(n.target) or not (is_layer(n) or operator_name(n) in _PRODUCTS):
+            return super().run_node(n)
+        args, kwargs = map_aggregate(self.fetch_args_kwargs_from_env(n), self._factor)
+        return n.target(*args, **kwargs).to(n.meta["val"].dtype)
+
+    def _factor(self, value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
+
+
+class _ProductsInTf32(_WideSums):
+    def _factor(self, value: Any) -> Any:
+        """Tensor cores drop the low bits, and do not round."""
+        if isinstance(value, Tensor) and value.dtype == torch.float32 and value.ndim > 1:
+            return (value.view(torch.int32) & _TF32_BITS).view(torch.float32)
+        return super()._factor(value)

@@ -79,7 +79,7 @@ class Cuda(Target):
         if self.is_native:
             return {}
         # Torch must not find some other GPU, and remembers what it is told of this one.
-        return {"CUDA_VISIBLE_DEVICES": "", "TORCH_CUDA_ARCH_LIST": re.sub(r"sm_(\d+)(\d)", r"\1.\2", str(self.chip))}
+        return {"CUDA_VISIBLE_DEVICES": "", "PTEKIT_CUDA_ARCHITECTURE": str(self.chip)}
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
         attention = "fused_attention" if precision is Precision.BF16 else "batched_attention"

@@ -8,7 +8,7 @@ import re
 import tempfile
 import weakref
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from ptekit.targets.cuda.architectures import Architecture
 from ptekit.targets.cuda.gpu import package_folder
 from ptekit.targets.cuda.toolchain import PORTABLE_CPUS, build_driver_stub, cuda_home, symbols
 from ptekit.upstream.cuda.cross import without_gpu
-from ptekit.upstream.cuda.layouts import choose_layouts
+from ptekit.upstream.cuda.layouts import choose_layouts, fusing_into_convolutions
 from ptekit.worker import scratch
 
 _RUNTIME_LIBRARY = "backends/cuda/libaoti_cuda_shims.so"
@@ -67,7 +67,9 @@ class Builder:
             for name in ("GLIBC", "GLIBCXX")
             if (found := re.findall(rf"@{name}_([\d.]+)", needs))
         ]
-        return f"The host code needs Linux on {PORTABLE_CPUS[platform.machine()]}, with {' and '.join(newest)} or newer."
+        return (
+            f"The host code needs Linux on {PORTABLE_CPUS[platform.machine()]}, with {' and '.join(newest)} or newer."
+        )
 
 
 @contextmanager
@@ -79,7 +81,12 @@ def building(precision: Precision, absent: Architecture | None) -> Iterator[Buil
     assert home is not None
     settings = {
         "cpp.march": PORTABLE_CPUS[platform.machine()],  # The default is this machine's own CPU.
+        "cpp.vec_isa_ok": False,  # So are the vector instructions, which it also takes ten seconds to find.
+        "aot_inductor.enable_line_tables": False,  # They would be most of the .pte.
+        "aot_inductor.precompile_headers": False,  # That needs openssl, and costs more than it saves on one model.
+        "force_layout_optimization": True,  # Its own rule is cuDNN's, and gives up on dynamic shapes.
         "conv_1x1_as_mm": True,  # Otherwise one candidate is a kernel of libtorch, which the runtime lacks.
+        "always_keep_tensor_constants": True,  # Otherwise a short bias is rebuilt by a launch on every call.
     }
     is_tf32 = precision is Precision.TF32
     builder = Builder(stock, scratch.make_folder())
@@ -88,16 +95,19 @@ def building(precision: Precision, absent: Architecture | None) -> Iterator[Buil
     library_path = os.pathsep.join(filter(None, (str(builder.folder), os.environ.get("LIBRARY_PATH"))))
     with ExitStack() as stack:
         for manager in (
-            patch.dict(os.environ, CUDA_HOME=str(home), LIBRARY_PATH=library_path),
+            # A list of architectures is for building extensions. Here the runtime would never choose the others.
+            patch.dict(os.environ, CUDA_HOME=str(home), LIBRARY_PATH=library_path, TORCH_CUDA_ARCH_LIST=""),
             patch.object(cpp_extension, "CUDA_HOME", str(home)),
             torch._inductor.config.patch(settings),
             # Both ways, since the environment may have turned TF32 on. torch.export rejects the value "ieee".
             _setting(torch.backends.cuda.matmul, "allow_tf32", is_tf32),
             _setting(torch.backends.cudnn, "fp32_precision", "tf32" if is_tf32 else "none"),
+            fusing_into_convolutions(),
             patch.object(torch._inductor, "aot_compile", builder),
-            *([without_gpu(absent)] if absent else []),
+            without_gpu(absent) if absent else nullcontext(),
         ):
             stack.enter_context(manager)
+        stack.callback(torch.cuda.empty_cache)  # The runtime has an allocator of its own.
         yield builder
 
 

@@ -111,7 +111,7 @@ class _HostWeight(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         mode = torch._guards.active_fake_mode()
-        if mode is None or not isinstance(func, torch._ops.OpOverload):
+        if mode is None or not isinstance(func, torch._ops.OperatorBase):
             return super().__torch_function__(func, types, args, kwargs)
         # Fake mode refuses subclasses that it does not know.
         args, kwargs = tree_map_only(cls, partial(mode.from_tensor, static_shapes=True), (args, kwargs or {}))

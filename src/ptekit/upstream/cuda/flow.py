@@ -7,6 +7,7 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -16,6 +17,7 @@ from executorch.backends.cuda.cuda_partitioner import CudaPartitioner
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch import fx
+from torch._export.utils import _is_cia_op
 from torch.export import ExportedProgram
 
 from ptekit.lowering.edge import partitions_of
@@ -23,6 +25,16 @@ from ptekit.targets.cuda.architectures import Architecture
 from ptekit.targets.cuda.saved import GRAPH_SPEC, HOST_SPEC
 from ptekit.targets.flow import Flow, Lowering, LowerOptions
 from ptekit.upstream.cuda.building import Builder, building
+from ptekit.upstream.cuda.guards import watch_guards
+
+aten = torch.ops.aten
+
+_FUSED_OR_TILED = (
+    aten.conv2d.default,
+    aten.conv3d.default,
+    aten.linear.default,
+    aten.scaled_dot_product_attention.default,
+)
 
 
 @contextmanager
@@ -34,6 +46,7 @@ def cuda_flow(program: ExportedProgram, options: LowerOptions, absent: Architect
         CompileSpec(HOST_SPEC, platform.machine().encode()),
     ]
     partitioner = CudaPartitioner(options.merged_specs(specs))
+    partitioner.ops_to_not_decompose = _kept_whole
     config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
     withheld: set[fx.Node] = set()
     candidates = aoti_partitioner.get_non_lowered_nodes
@@ -41,8 +54,10 @@ def cuda_flow(program: ExportedProgram, options: LowerOptions, absent: Architect
     leaving = patch.object(
         aoti_partitioner, "get_non_lowered_nodes", lambda graph: [x for x in candidates(graph) if x not in withheld]
     )
+    require_kept = watch_guards(program, options.dynamic_axes.get(options.method, ()))
     with building(options.precision, absent) as builder, leaving:
         yield Flow(program, partitioner, withheld.update, None, config, partial(_finish, builder, absent))
+    require_kept()
 
 
 def name_weights_by_content(program: ExportedProgram) -> None:
@@ -61,6 +76,12 @@ def name_weights_by_content(program: ExportedProgram) -> None:
         spec.target = names.get(spec.target or "", spec.target)
 
 
+def _kept_whole(program: ExportedProgram) -> tuple[list[Any], None]:
+    """Stock keeps every operator. But once on the GPU, a composite such as `lstm_cell` picks a kernel of libtorch."""
+    operators = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
+    return [x for x in operators if x in _FUSED_OR_TILED or not _is_cia_op(x)], None
+
+
 def _is_replayable(program: ExportedProgram) -> bool:
     """A CUDA graph repeats the same launches, so no size or branch may vary from call to call."""
     for node in program.graph.nodes:
@@ -72,9 +93,12 @@ def _is_replayable(program: ExportedProgram) -> bool:
 
 
 def _finish(builder: Builder, absent: Architecture | None, edge: EdgeProgramManager) -> Lowering:
-    dumps, replayable = {}, []
+    dumps: dict[str, bytes] = {}
+    replayable = []
     for index, part in enumerate(partitions_of(edge)):
-        build = next(x for x in builder.builds if hashlib.sha256(x.library).hexdigest().encode() in part.processed_bytes)
+        build = next(
+            x for x in builder.builds if hashlib.sha256(x.library).hexdigest().encode() in part.processed_bytes
+        )
         dumps |= {f".delegate{index}.so": build.library, f".delegate{index}.cpp": build.source}
         specs = {spec.key: spec.value.decode(errors="replace") for spec in part.compile_specs}
         replayable += [specs["method_name"]] if specs[GRAPH_SPEC] == "ON" else []

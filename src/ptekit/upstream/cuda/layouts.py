@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 import operator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import fx
+from torch._inductor import config as inductor
+from torch._inductor import ir
+from torch._inductor.dependencies import MemoryDep
+from torch._inductor.virtualized import V
 
 from ptekit.nodes import operator_name
 
@@ -40,6 +47,32 @@ def choose_layouts(module: fx.GraphModule) -> None:
     _store_channels_last(module)
     _return_contiguous(module.graph)
     module.recompile()
+
+
+def fusing_into_convolutions() -> AbstractContextManager[object]:
+    """Let the bias, the activation and the residual run inside a channels-last convolution's kernel.
+
+    That kernel loops over axes in their logical order. Inductor reorders all other loops by stride, and then finds
+    that the two do not match.
+    """
+    stock = ir.ComputedBuffer.simplify_and_reorder
+
+    def simplify_and_reorder(buffer: ir.ComputedBuffer, *args: Any, **kwargs: Any) -> Any:
+        with inductor.patch(pick_loop_orders=False) if _follows_convolution(buffer) else nullcontext():
+            return stock(buffer, *args, **kwargs)
+
+    return patch.object(ir.ComputedBuffer, "simplify_and_reorder", simplify_and_reorder)
+
+
+def _follows_convolution(buffer: ir.ComputedBuffer) -> bool:
+    if buffer.get_reduction_type() or len(buffer.get_size()) not in _CHANNELS_LAST:
+        return False
+    accesses = buffer.get_read_writes()
+    written = {write.index for write in accesses.writes}
+    sources = (
+        V.graph.try_get_buffer(x.name) for x in accesses.reads if isinstance(x, MemoryDep) and x.index in written
+    )
+    return any(isinstance(x, ir.TemplateBuffer) and list(x.get_size()) == list(buffer.get_size()) for x in sources)
 
 
 def _restore_views(module: fx.GraphModule) -> None:

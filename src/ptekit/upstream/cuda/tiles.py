@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch._inductor.choices import InductorChoices
@@ -16,23 +17,34 @@ from triton import Config
 from ptekit.targets.cuda.architectures import Architecture
 
 _ATTENTION_TILE = 64
-_STAGES = 3
 # Triton needs some shared memory beyond the operands, and two blocks on a multiprocessor hide each other's waits.
 _SHARED_SHARE = 0.6
-# Of a thread's 255 registers. Float32 has no tensor cores, and holds its operands in registers too.
-_MOST_ACCUMULATORS = {2: 128, 4: 32}
-_DEEPEST_STEP = {2: 64, 4: 32}
+# With this many bytes of each row in flight, a block is taken to wait for memory half of the time.
+_HALF_WAITING_BYTES = 256
 
 
-def merit(tile: Mapping[str, int], rows: int, columns: int, batch: int, itemsize: int, gpu: Architecture) -> Any:
-    """Prefer what fits, then the most arithmetic for each byte loaded while every multiprocessor has work."""
-    m, n, k, stages, warps = (tile[key] for key in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps"))
-    width = 2 if itemsize <= 2 else 4
-    fits_memory = (m + n) * k * itemsize * stages <= _SHARED_SHARE * (gpu.shared_kb << 10)
-    fits_registers = m * n <= _MOST_ACCUMULATORS[width] * 32 * warps and k <= _DEEPEST_STEP[width]
-    blocks = max(math.ceil(rows / m) * math.ceil(columns / n), 1)
-    busy, useful = min(batch * blocks / gpu.multiprocessors, 1), rows * columns / (blocks * m * n)
-    return fits_memory, fits_registers, round(busy * useful * m * n / (m + n), 3), k, -abs(stages - _STAGES), -warps
+@dataclass(frozen=True)
+class Product:
+    rows: int
+    columns: int
+    batch: int
+    itemsize: int
+    most_accumulators: int
+    """Of a thread's 255 registers. The rest hold operands and addresses."""
+
+    def merit(self, tile: Mapping[str, int], gpu: Architecture) -> tuple[bool, bool, float]:
+        """Prefer what fits, and then the most arithmetic for each byte loaded while the whole GPU has work."""
+        m, n, k, stages, warps = (tile[key] for key in ("BLOCK_M", "BLOCK_N", "BLOCK_K", "num_stages", "num_warps"))
+        in_flight = k * self.itemsize * stages
+        fits_memory = (m + n) * in_flight <= _SHARED_SHARE * (gpu.shared_kb << 10)
+        fits_registers = m * n <= self.most_accumulators * 32 * warps
+        if self.itemsize > 2 or gpu.sm < 80:
+            # Without tensor cores, a whole step of the operands is in registers too.
+            fits_registers = 2 * m * n <= self.most_accumulators * 32 * warps and k <= 32
+        blocks = max(math.ceil(self.rows / m) * math.ceil(self.columns / n), 1)
+        busy = min(self.batch * blocks / gpu.multiprocessors, 1) * in_flight / (in_flight + _HALF_WAITING_BYTES)
+        useful = self.rows * self.columns / (blocks * m * n)
+        return fits_memory, fits_registers, busy * useful * m * n / (m + n)
 
 
 def by_preference(configs: Sequence[Config]) -> Iterator[Config]:
@@ -55,12 +67,14 @@ class TilesByRule(InductorChoices):
         candidates = super().get_conv_configs(device_type)
 
         def best(rows: Any, columns: Any, depth: Any, dtype_size: int) -> list[Config]:
-            def own_merit(config: Config) -> Any:
-                # The template never gets more than four warps.
-                tile = config.kwargs | {"num_stages": config.num_stages, "num_warps": min(config.num_warps, 4)}
-                return merit(tile, _size(rows), _size(columns), 1, dtype_size, self._gpu)
+            product = Product(_size(rows), _size(columns), 1, dtype_size, most_accumulators=64)
 
-            return [max(candidates(rows, columns, depth, dtype_size=dtype_size), key=own_merit)]
+            def merit(config: Config) -> Any:
+                # The template never gets more than four warps.
+                launch = {"num_stages": config.num_stages, "num_warps": min(config.num_warps, 4)}
+                return product.merit(config.kwargs | launch, self._gpu)
+
+            return [max(candidates(rows, columns, depth, dtype_size=dtype_size), key=merit)]
 
         return best
 
@@ -71,7 +85,8 @@ class TilesByRule(InductorChoices):
             return choices
         *batch, rows, columns = map(_size, tiled[0].layout.size)
         itemsize = kernel_inputs.nodes()[-1].get_dtype().itemsize
-        return [max(tiled, key=lambda x: merit(x.params.to_kwargs(), rows, columns, math.prod(batch), itemsize, self._gpu))]
+        product = Product(rows, columns, math.prod(batch), itemsize, most_accumulators=128)
+        return [max(tiled, key=lambda choice: product.merit(choice.params.to_kwargs(), self._gpu))]
 
 
 def _size(size: Any) -> int:
