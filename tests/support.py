@@ -140,6 +140,9 @@ def needs(target):
     return pytest.mark.skipif(bool(target.missing_tools()), reason=target.missing_tools() or "")
 
 
+with_cuda_toolchain = pytest.mark.skipif(bool(Cuda().missing_sdk()), reason=Cuda().missing_sdk() or "")
+
+
 def on(*names):
     """Parameters for a test on several targets, each skipped where it is not installed."""
     return [pytest.param(name, marks=needs(find_target(name))) for name in names]

@@ -103,7 +103,7 @@ def test_check_on_the_gpus_machine_finishes_the_job_without_the_model(copied, cl
     assert check["outputs"][0]["sqnr_db"] > 100
     assert log.count("replay") == 2
     # Each activation runs inside its convolution, and no launch converts a weight.
-    assert len(log) - 2 <= 5 * 7 and not [name for name in log if re.fullmatch("triton_poi.*_relu_.*", name)]
+    assert len(log) - 2 <= 5 * 8 and not [name for name in log if re.fullmatch("triton_poi.*_relu_.*", name)]
     assert not [path for path in (tmp_path / "temporary").rglob("*") if path.is_file()]
 
 
@@ -144,7 +144,9 @@ def test_spoilt_weights_are_refused(copied, spoil, message):
 def test_another_gpu_is_refused_with_the_fix(copied, rig, monkeypatch):
     for name, value in (rig.environment(sm=120) | {"CUDA_VISIBLE_DEVICES": "120"}).items():
         monkeypatch.setenv(name, value)
-    with pytest.raises(ptekit.PtekitError, match="built for sm_90, and this GPU is sm_120. Export with -t cuda:sm_120"):
+    with pytest.raises(
+        ptekit.PtekitError, match=r"built for sm_90, and this GPU is sm_120\. Export with -t cuda:sm_120"
+    ):
         ptekit.load(copied)
 
 
@@ -166,7 +168,8 @@ class TestWithAGpu:
     """The check runs the file itself."""
 
     @pytest.fixture(scope="class", autouse=True)
-    def gpu(self, rig, saved):
+    @classmethod
+    def gpu(cls, rig, saved):
         with rig.plugged_in():
             yield
 

@@ -11,7 +11,7 @@ from ptekit.targets import find_target
 from ptekit.targets.cuda import Cuda
 from ptekit.targets.cuda.gpu import find_gpu
 
-OBSTACLE = find_gpu().obstacle or Cuda().missing_tools()
+OBSTACLE = find_gpu().obstacle or Cuda().missing_sdk()
 pytestmark = pytest.mark.skipif(bool(OBSTACLE), reason=f"needs an NVIDIA GPU: {OBSTACLE}")
 
 

@@ -1,21 +1,19 @@
 """What is settled about the machine, and about a saved file, before anything is compiled or run."""
 
 import platform
+from contextlib import nullcontext
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Function, captured, needs
+from support import Function, captured, mlp, with_cuda_toolchain
 from torch.export import Dim
 
 import ptekit
 from ptekit.runtime.pte_file import Delegate
 from ptekit.targets import choose_precision, find_target
-from ptekit.targets.cuda import Cuda
 from ptekit.targets.cuda.saved import Manifest
-
-with_toolchain = needs(Cuda())
 
 
 @pytest.fixture
@@ -34,11 +32,11 @@ def test_spellings_of_an_architecture(spelling):
 
 
 def test_what_an_architecture_lacks():
-    with pytest.raises(ptekit.PtekitError, match="Nearest: .*cuda:sm_90"):
+    with pytest.raises(ptekit.PtekitError, match=r"Nearest: .*cuda:sm_90"):
         find_target("cuda:sm_91")
     with pytest.raises(ptekit.PtekitError, match="does not offer bf16"):
         choose_precision(find_target("cuda:sm_75"), "bf16")
-    assert ("Export on Arm" in (find_target("cuda:sm_87").missing_tools() or "")) == (platform.machine() != "aarch64")
+    assert ("Export on Arm" in (find_target("cuda:sm_87").missing_sdk() or "")) == (platform.machine() != "aarch64")
 
 
 def test_plain_cuda_is_this_machines_gpu_and_another_is_cross_compiled(machine):
@@ -57,7 +55,7 @@ def test_a_gpu_that_will_not_do(machine, gpu, message):
         find_target("cuda")
 
 
-@with_toolchain
+@with_cuda_toolchain
 @pytest.mark.parametrize(
     ("target", "environment", "message"),
     [
@@ -76,7 +74,14 @@ def test_what_is_missing_is_named_before_the_model_loads(cli, tmp_path, target, 
     assert done.returncode == 1 and message in done.stderr
 
 
-@with_toolchain
+def test_a_dry_run_needs_no_toolchain(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    report = ptekit.export(mlp(), (torch.randn(2, 16),), target="cuda:sm_90", precision="bf16", dry_run=True).report
+    assert (report.evidence, report.delegation, report.size_bytes) == ("not run", None, None)
+    assert 30 < report.check.outputs[0].sqnr_db < 60 and "only the graph was checked" in str(report)
+
+
+@with_cuda_toolchain
 @given(
     sm=st.sampled_from([75, 80, 90, 120]),
     has_ptx=st.booleans(),
@@ -112,7 +117,7 @@ def test_an_assumption_is_held_against_the_sizes_that_were_promised(assume, firs
     program = graph.export()
     require_kept = watch_guards(program, graph.dynamic_axes())
     assert assume(*(node.meta["val"].shape[0] for node in program.graph.find_nodes(op="placeholder")))
-    if first_miss is None:
-        return require_kept()
-    with pytest.raises(NarrowedShapesError, match=f"axis 0 of inputs.0 is {first_miss}"):
+    with (
+        pytest.raises(NarrowedShapesError, match=f"axis 0 of inputs.0 is {first_miss}") if first_miss else nullcontext()
+    ):
         require_kept()

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support import mlp
 
 import ptekit
-from ptekit.runtime.pte_file import backend_ids
+from ptekit.files import write_together
+from ptekit.runtime.pte_file import read_methods
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,8 @@ def test_a_private_file_stays_private(program, tmp_path):
 
 
 def test_delegates_are_read_from_the_file(program):
-    assert backend_ids(program.buffer, "it") == {"XnnpackBackend"}
+    found = {x.name: (x.inputs, [own.backend for own in x.delegates]) for x in read_methods(program.buffer, "it")}
+    assert found == {"forward": (1, ["XnnpackBackend"]), "ptekit_metadata": (0, [])}
 
 
 @given(st.floats(0, 0.999))
@@ -62,3 +64,20 @@ def test_a_file_that_is_cut_anywhere_is_refused(program, share):
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(ptekit.PtekitError, match=r"cannot read .*none\.pte"):
         ptekit.load(tmp_path / "none.pte")
+
+
+@pytest.mark.parametrize("fault", [PermissionError(1, "not permitted"), KeyboardInterrupt()])
+def test_files_are_replaced_together_or_not_at_all(tmp_path, monkeypatch, fault):
+    old = {tmp_path / "net.ptd": b"old weights", tmp_path / "net.pte": b"old program"}
+    write_together(old)
+    rename, faults = os.replace, [fault]
+
+    def rename_all_but_the_program(source, destination):
+        if destination.suffix == ".pte" and faults:
+            raise faults.pop()
+        rename(source, destination)
+
+    monkeypatch.setattr(os, "replace", rename_all_but_the_program)
+    with pytest.raises((ptekit.PtekitError, KeyboardInterrupt)):
+        write_together({tmp_path / "net.etrecord": b"new", **dict.fromkeys(old, b"new")})
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == old

@@ -24,7 +24,7 @@ def test_each_method_runs_and_the_weights_are_stored_once(target, tmp_path):
     )
     assert "decode(gain: float32[16])" in program.report.inputs and "decode: y: " in str(program.report)
     assert ptekit.Report.from_json(program.report.to_json()) == program.report
-    with pytest.raises(ptekit.PtekitError, match="no method named forward.*decode, encode"):
+    with pytest.raises(ptekit.PtekitError, match=r"no method named forward.*decode, encode"):
         loaded(x)
 
 

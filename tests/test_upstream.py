@@ -9,12 +9,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Function, StockLayouts, StockPartitioner, convnet, mlp, needs
+from support import Function, StockLayouts, StockPartitioner, convnet, mlp, needs, with_cuda_toolchain
 from torch import nn
 from torch.export import Dim
 
 import ptekit
-from ptekit.targets.cuda import Cuda
 from ptekit.targets.neuropilot import Neuropilot
 from ptekit.targets.neutron import Neutron
 from ptekit.targets.qnn import Qnn
@@ -173,17 +172,17 @@ def test_qnn_still_downloads_its_sdk_and_changes_the_process(monkeypatch):
     assert downloads
 
 
-@needs(Cuda())
+@with_cuda_toolchain
 def test_the_stock_cuda_flow_still_needs_a_gpu():
     from executorch.backends.cuda.cuda_backend import CudaBackend
 
     if torch.cuda.is_available():
         pytest.skip("this machine has a GPU")
-    with pytest.raises(RuntimeError, match="NVIDIA driver|No CUDA GPUs"):
+    with pytest.raises(RuntimeError, match=r"NVIDIA driver|No CUDA GPUs"):
         CudaBackend.move_program_to_device(torch.export.export(mlp(), (torch.randn(1, 16),)), "cuda", [])
 
 
-@needs(Cuda())
+@with_cuda_toolchain
 def test_the_cuda_partitioner_still_takes_everything_and_keeps_composites_whole():
     from executorch.backends.cuda.cuda_partitioner import CudaPartitioner
 

@@ -6,7 +6,8 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ptekit.errors import PtekitError
@@ -31,7 +32,7 @@ def require_writable(path: Path) -> None:
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:
-    """Write every file in full under a temporary name, and only then rename them, in order."""
+    """Write every file in full under a temporary name, and only then rename them, in order: all of them, or none."""
     drafts: dict[Path, Path] = {}
     try:
         for path, content in contents.items():
@@ -39,20 +40,44 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
             if final.exists() and not final.is_file():
                 raise PtekitError(f"cannot write {path}: it exists and is not a file. Choose another name.")
             final.parent.mkdir(parents=True, exist_ok=True)
-            drafts[final] = final.with_name(f".ptekit-{uuid.uuid4().hex}.tmp")
+            drafts[final] = _temporary_name(final)
             with drafts[final].open("xb") as file:
                 if final.exists():
                     shutil.copymode(final, drafts[final])  # A private file stays private.
                 file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
-        for path, draft in drafts.items():
-            draft.replace(path)
+        with ExitStack() as undo:
+            for path, draft in drafts.items():
+                undo.enter_context(_restored_on_error(path))
+                draft.replace(path)
     except OSError as error:
         raise PtekitError(f"cannot write {path}: {error.strerror}.") from error
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _restored_on_error(path: Path) -> Iterator[None]:
+    """An old program is worth nothing beside new weights."""
+    existed, backup = path.exists(), _temporary_name(path)
+    with suppress(OSError):  # There is no such file yet, or the file system has no links.
+        backup.hardlink_to(path)
+    try:
+        yield
+    except BaseException:
+        if backup.exists():
+            backup.replace(path)
+        elif not existed:
+            path.unlink(missing_ok=True)
+        raise
+    finally:
+        backup.unlink(missing_ok=True)
+
+
+def _temporary_name(path: Path) -> Path:
+    return path.with_name(f".ptekit-{uuid.uuid4().hex}.tmp")
 
 
 def read_bytes(path: PathLike) -> bytes:

@@ -146,5 +146,5 @@ def export(
         seconds=dict(progress.seconds),
     )
     if binary.ptd is not None and not dry_run:
-        companions[WEIGHTS_SUFFIX] = binary.ptd
+        companions = {WEIGHTS_SUFFIX: binary.ptd, **companions}
     return Program(None if dry_run else binary.pte, report, companions)

@@ -26,7 +26,7 @@ def obstacle():
     """Say why the rig cannot work here, if it cannot."""
     if "no CUDA runtime" in (gpu := find_gpu()).obstacle:
         return gpu.obstacle
-    return "this machine has a real GPU; hide it with CUDA_VISIBLE_DEVICES=''" if gpu.sm else Cuda().missing_tools()
+    return "this machine has a real GPU; hide it with CUDA_VISIBLE_DEVICES=''" if gpu.sm else Cuda().missing_sdk()
 
 
 @dataclass(frozen=True)

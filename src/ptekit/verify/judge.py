@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from ptekit.data import Dataset
+from ptekit.evidence import Evidence
 from ptekit.precision import Precision
 from ptekit.report import CheckReport, OutputError
 from ptekit.tensors import Tensors
@@ -32,6 +33,10 @@ class Judge:
         boards = (seen.scores, seen.simulated_scores) if has_data else ()
         self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
+        if subject.target.evidence() is Evidence.NOT_RUN:
+            self._notes.append(
+                f"To finish, take the saved files to a machine for {subject.target}, and run 'ptekit check' there."
+            )
 
     def report(self) -> CheckReport:
         failures = tuple(self._quantized_failures() if self._subject.precision.is_quantized else self._float_failures())

@@ -65,7 +65,7 @@ class Cuda(Target):
             return Precision.FP32, Precision.FP16
         return Precision.FP32, Precision.TF32, Precision.FP16, Precision.BF16
 
-    def missing_tools(self) -> str | None:
+    def missing_sdk(self) -> str | None:
         own = ARCHITECTURES.get(self.chip or "")
         if own and own.is_arm_only and platform.machine() != "aarch64":
             return f"{self.chip} comes only with Arm CPUs, and host code is built for this machine's. Export on Arm."
@@ -73,7 +73,9 @@ class Cuda(Target):
 
     def evidence(self) -> Evidence:
         sm = find_gpu().sm
-        return Evidence.RAN if sm and self.chip in (None, f"sm_{sm}") else Evidence.NOT_RUN
+        # With no chip this is for a saved file, which needs no toolchain.
+        is_runnable = sm and (self.chip is None or (self.chip == f"sm_{sm}" and not self.missing_sdk()))
+        return Evidence.RAN if is_runnable else Evidence.NOT_RUN
 
     def compiler_environment(self) -> Mapping[str, str]:
         if self.is_native:

@@ -7,6 +7,7 @@ import platform
 import re
 import shutil
 import subprocess
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -18,24 +19,29 @@ _BUILD_TOOLS = "Install g++ 11 or newer (on Debian: apt install g++), or name a 
 
 
 def missing_toolchain() -> str | None:
+    return _missing_toolchain(*map(os.environ.get, ("PATH", "CXX", "CUDA_HOME", "CUDA_PATH")))
+
+
+@cache
+def _missing_toolchain(*_environment: str | None) -> str | None:
     if platform.system() != "Linux" or platform.machine() not in PORTABLE_CPUS:
-        return "compiling for CUDA needs Linux, on x86-64 or Arm."
+        return "Compiling for CUDA needs Linux, on x86-64 or Arm."
     if (major := cuda_major()) is None or not find_spec("triton"):
-        return "this build of torch has no CUDA support. Install a CUDA build, which brings Triton."
+        return "This build of torch has no CUDA support. Install a CUDA build, which brings Triton."
     if not shutil.which(compiler := cpp_compiler()):
-        return f"the C++ compiler {compiler} was not found. {_BUILD_TOOLS}"
+        return f"The C++ compiler {compiler} was not found. {_BUILD_TOOLS}"
     if _run(compiler, "-std=c++20", "-xc++", "-fsyntax-only", "-", stdin="#include <compare>").returncode:
         return f"{compiler} does not compile C++20. {_BUILD_TOOLS}"
     if absent := [tool for tool in ("ld", "nm", "objcopy") if not shutil.which(tool)]:
         return f"{absent[0]} was not found. Install binutils."
     fix = f"Install NVIDIA's CUDA Toolkit {major}, and put its nvcc on PATH or point CUDA_HOME at it."
     if (home := cuda_home()) is None:
-        return f"no CUDA toolkit was found. {fix}"
+        return f"No CUDA toolkit was found. {fix}"
     if absent := [name for name in ("include/cuda.h", "bin/nvcc", "bin/fatbinary") if not (home / name).exists()]:
-        return f"the CUDA toolkit in {home} has no {absent[0]}. {fix}"
+        return f"The CUDA toolkit in {home} has no {absent[0]}. {fix}"
     version = re.search(r"define CUDA_VERSION (\d+)", (home / "include/cuda.h").read_text())
     if not version or int(version[1]) // 1000 != major:
-        return f"the CUDA toolkit in {home} is not version {major}, which torch and the runtime were built for. {fix}"
+        return f"The CUDA toolkit in {home} is not version {major}, which torch and the runtime were built for. {fix}"
     return None
 
 

@@ -92,11 +92,15 @@ def building(precision: Precision, absent: Architecture | None) -> Iterator[Buil
     builder = Builder(stock, scratch.make_folder())
     weakref.finalize(builder, scratch.remove, builder.folder)
     build_driver_stub(home, builder.folder)
-    library_path = os.pathsep.join(filter(None, (str(builder.folder), os.environ.get("LIBRARY_PATH"))))
+    environment = {
+        "CUDA_HOME": str(home),
+        "LIBRARY_PATH": os.pathsep.join(filter(None, (str(builder.folder), os.environ.get("LIBRARY_PATH")))),
+        "TORCH_CUDA_ARCH_LIST": "",  # The runtime would never choose the other architectures' kernels.
+        "TRITON_DISABLE_LINE_INFO": "1",  # It holds this machine's paths.
+    }
     with ExitStack() as stack:
         for manager in (
-            # A list of architectures is for building extensions. Here the runtime would never choose the others.
-            patch.dict(os.environ, CUDA_HOME=str(home), LIBRARY_PATH=library_path, TORCH_CUDA_ARCH_LIST=""),
+            patch.dict(os.environ, environment),
             patch.object(cpp_extension, "CUDA_HOME", str(home)),
             torch._inductor.config.patch(settings),
             # Both ways, since the environment may have turned TF32 on. torch.export rejects the value "ieee".

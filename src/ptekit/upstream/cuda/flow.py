@@ -104,10 +104,7 @@ def _finish(builder: Builder, absent: Architecture | None, edge: EdgeProgramMana
         replayable += [specs["method_name"]] if specs[GRAPH_SPEC] == "ON" else []
     notes = [builder.requirements()]
     if absent:
-        notes.append(
-            f"There is no sm_{absent.sm} GPU here, so the file was not run and its kernels were not timed. "
-            "On the GPU's machine, 'ptekit check' on the saved file finishes the check."
-        )
+        notes.append(f"There is no sm_{absent.sm} GPU here, so the kernels were chosen by rule and not by timing.")
     if replayable:
         notes.append(
             f"To replay a CUDA graph, as ptekit does, set CudaBackend's option enable_cuda_graph_for_method to "
