@@ -57,7 +57,7 @@ def compare(module, inputs, rounds):
             run = build(module, inputs[0], precision)
             actual = torch.cat([run(batch).float() for batch in inputs * WARM_UP][-len(inputs) :])
         except Exception as error:
-            print(f"{flow} in {precision} failed: {str(error).splitlines()[0]}", flush=True)
+            print(f"{flow} in {precision} failed: {error!r:.300}", flush=True)
             continue
         runners[flow, precision] = run
         errors[flow, precision] = sqnr_db(expected, actual), (expected.argmax(1) == actual.argmax(1)).float().mean()
@@ -82,15 +82,16 @@ def main():
         print(f"{find_target('cuda')}: {torch.cuda.get_device_name()}\n")
     except ptekit.PtekitError as error:
         parser.exit(1, f"{error}\n")
-    print("| Model | Batch | Flow | Precision | ms | Speed against stock fp32 | SQNR dB | Same top-1 |")
-    print("|---|---|---|---|---|---|---|---|")
+    torch.backends.cudnn.allow_tf32 = False  # So that fp32 means the same in every row.
+    print("| Model | Batch | Flow | Precision | ms | Against stock fp32 | Against stock bf16 | SQNR dB | Same top-1 |")
+    print("|---|---|---|---|---|---|---|---|---|")
     for name in options.models:
         workload = load_workload(MODELS.get(name, name), options.data)
         for size in options.batch or (1, 32):
             results = compare(workload.module, batches(workload, size), options.rounds)
-            baseline = results.get(("stock", "fp32"), [float("nan")])[0]
+            wide, narrow = (results.get(("stock", precision), [float("nan")])[0] for precision in DTYPES)
             for (flow, precision), (ms, db, same) in results.items():
-                figures = f"{ms:.2f} | {baseline / ms:.2f}x | {db:.1f} | {same:.0%}"
+                figures = f"{ms:.2f} | {wide / ms:.2f}x | {narrow / ms:.2f}x | {db:.1f} | {same:.0%}"
                 print(f"| {name} | {size} | {flow} | {precision} | {figures} |", flush=True)
 
 

@@ -102,8 +102,8 @@ def test_check_on_the_gpus_machine_finishes_the_job_without_the_model(copied, cl
     assert (check["evidence"], check["passed"], check["inputs_run"]) == ("ran", True, 5)
     assert check["outputs"][0]["sqnr_db"] > 100
     assert log.count("replay") == 2
-    # Each activation runs inside its convolution, and no launch converts a weight.
-    assert len(log) - 2 <= 5 * 8 and not [name for name in log if re.fullmatch("triton_poi.*_relu_.*", name)]
+    # The input's layout, two convolutions, the taps and their mixing, the depthwise sum, the mean and the head.
+    assert len(log) - 2 == 5 * 8
     assert not [path for path in (tmp_path / "temporary").rglob("*") if path.is_file()]
 
 
@@ -158,12 +158,6 @@ def test_a_graph_that_is_wrong_is_refused_with_no_gpu(rig):
         )
 
 
-def test_code_that_holds_only_at_the_examples_size_is_refused(rig):
-    pool = Function(lambda x: nn.functional.adaptive_avg_pool2d(x, 3))
-    with pytest.raises(ptekit.PtekitError, match=r"would not hold when axis 2 of inputs\.0 is"):
-        ptekit.export(pool, (torch.randn(1, 2, 12, 12),), shapes="1x2x8..20x12", target=rig.target())
-
-
 class TestWithAGpu:
     """The check runs the file itself."""
 
@@ -214,6 +208,14 @@ class TestWithAGpu:
         results = [first(x), first(x), second(x)]
         torch.testing.assert_close(results[:2], [module(x), module(x)])
         torch.testing.assert_close(results[2], results[0])
+
+    def test_an_operation_that_assumes_too_much_goes_to_the_cpu_and_sizes_cross_over(self, rig):
+        module = Function(lambda x: nn.functional.adaptive_avg_pool2d(x, 3).reshape(x.shape[0], -1) + 1)
+        report = ptekit.export(
+            module, (torch.randn(2, 2, 12, 12),), shapes="1..3x2x8..16x12", target=rig.target()
+        ).report
+        assert [kept.operator for kept in report.plan.keep_on_cpu] == ["aten::adaptive_avg_pool2d"]
+        assert (report.evidence, report.delegation.partitions) == ("ran", 1)
 
     def test_tf32_is_used_and_meets_its_simulation(self, rig, monkeypatch):
         module, x = nn.Conv2d(16, 16, 3), torch.randn(1, 16, 6, 6)

@@ -34,7 +34,9 @@ def test_spellings_of_an_architecture(spelling):
 def test_what_an_architecture_lacks():
     with pytest.raises(ptekit.PtekitError, match=r"Nearest: .*cuda:sm_90"):
         find_target("cuda:sm_91")
-    with pytest.raises(ptekit.PtekitError, match="does not offer bf16"):
+    with pytest.raises(ptekit.PtekitError, match="compute_cap"):
+        find_target("cuda:h100")
+    with pytest.raises(ptekit.PtekitError, match=r"does not offer bf16. Use one of fp32, fp16\.$"):
         choose_precision(find_target("cuda:sm_75"), "bf16")
     assert ("Export on Arm" in (find_target("cuda:sm_87").missing_sdk() or "")) == (platform.machine() != "aarch64")
 
@@ -99,18 +101,30 @@ def test_the_manifest_reads_what_executorch_writes(sm, has_ptx, weights):
         Manifest.of(Delegate("CudaBackend", memoryview(data[:20]), {}), "the file")
 
 
+def test_an_assumption_that_fails_only_where_an_inner_size_is_one_is_sound():
+    from ptekit.upstream.cuda.guards import watch_guards
+
+    sizes = (({1: Dim.DYNAMIC(min=2, max=9)},),)
+    graph = captured(Function(lambda x: x[:, 1:] - x[:, :-1]), torch.randn(2, 5, 3), dynamic_shapes=sizes).graph
+    program = graph.export()
+    require_kept = watch_guards(program, graph.dynamic_axes())
+    assert 3 * (program.graph.find_nodes(op="placeholder")[0].meta["val"].shape[1] - 1) > 3
+    require_kept()
+
+
 @pytest.mark.parametrize(
     ("assume", "first_miss"),
     [
         (lambda n, m: n % 2 == 0, None),
         (lambda n, m: n == 2 * m, None),
         (lambda n, m: n % 4 == 0, 6),
+        (lambda n, m: n % 3 != 0, 6),
         (lambda n, m: n != 38, 38),
         (lambda n, m: n < 30, 40),
     ],
 )
 def test_an_assumption_is_held_against_the_sizes_that_were_promised(assume, first_miss):
-    from ptekit.upstream.cuda.guards import NarrowedShapesError, watch_guards
+    from ptekit.upstream.cuda.guards import watch_guards
 
     half, inputs = Dim("half", min=2, max=20), (torch.randn(8), torch.randn(4))
     graph = captured(Function(lambda x, y: (x + 1, y + 1)), *inputs, dynamic_shapes=(({0: 2 * half}, {0: half}),)).graph
@@ -118,6 +132,6 @@ def test_an_assumption_is_held_against_the_sizes_that_were_promised(assume, firs
     require_kept = watch_guards(program, graph.dynamic_axes())
     assert assume(*(node.meta["val"].shape[0] for node in program.graph.find_nodes(op="placeholder")))
     with (
-        pytest.raises(NarrowedShapesError, match=f"axis 0 of inputs.0 is {first_miss}") if first_miss else nullcontext()
+        pytest.raises(ptekit.PtekitError, match=f"axis 0 of inputs.0 is {first_miss}") if first_miss else nullcontext()
     ):
         require_kept()

@@ -87,3 +87,11 @@ def test_a_script_needs_no_guard_and_its_worker_dies_when_it_is_killed(tmp_path)
     while is_running(pid) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not is_running(pid)
+
+
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_a_worker_that_a_fault_has_spoilt_is_replaced(is_spoilt):
+    pid = shared_worker().call("asking", os.getpid)
+    with pytest.raises(ptekit.PtekitError), shared_worker().spoilt_by_faults(is_spoilt) as worker:
+        worker.call("parsing", int, "x")
+    assert (shared_worker().call("asking", os.getpid) != pid) == is_spoilt

@@ -24,6 +24,10 @@ class UsageError(PtekitError):
     """An option has a value that means nothing."""
 
 
+class CompilerFaultError(PtekitError):
+    """We found a fault in what a compiler made. As after its own errors, the operation to blame is looked for."""
+
+
 class CheckError(PtekitError):
     """The program failed its check. `check` holds what was measured."""
 

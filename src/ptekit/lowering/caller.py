@@ -43,8 +43,8 @@ def serialize(graph: Graph) -> bytes:
 
 
 def lower(archives: Archives, target: Target, options: LowerOptions) -> Lowered:
-    worker = compiler_worker(target)
-    compiled = worker.call(f"lowering for {target}", compile_archives, archives, target, options)
+    with compiler_worker(target).spoilt_by_faults(target.faults_spoil_process) as worker:
+        compiled = worker.call(f"lowering for {target}", compile_archives, archives, target, options)
     delegation = Delegation.model_validate(compiled.placement)
     if target.is_accelerator and not delegation.partitions:
         reasons = "; ".join(f"{op.operator}: {op.reason}" for op in delegation.on_cpu[:3])
@@ -61,7 +61,8 @@ def compiles(archives: Archives, target: Target, options: LowerOptions, withheld
     on_cpu = {**options.on_cpu, **dict.fromkeys(withheld, "")}
     trial = replace(options, on_cpu=on_cpu, etrecord=False, integer_io=IntegerIo())
     try:
-        compiler_worker(target).call(f"lowering for {target}", try_archives, archives, target, trial)
+        with compiler_worker(target).spoilt_by_faults(target.faults_spoil_process) as worker:
+            worker.call(f"lowering for {target}", try_archives, archives, target, trial)
     except WorkerError as error:
         if not error.is_fault:
             raise

@@ -21,7 +21,7 @@ _abandoned: deque[int] = deque()
 
 class Session:
     def __init__(self, binary: Binary, target: Target, method: str = FORWARD, *, may_have_state: bool = True) -> None:
-        self._subject, self._may_have_state = (target, binary, method), may_have_state
+        self._binary, self._target, self._method, self._may_have_state = binary, target, method, may_have_state
         self._handle = next(_handles)
         self._has_run = False
         self._worker = self._open()
@@ -33,7 +33,8 @@ class Session:
                 raise PtekitError("the process that held this program's state is gone. Load the file again.")
             self._worker = self._open()
         self._has_run = True
-        return unpack(self._worker.call("running the program", host.run, self._handle, pack(inputs)))
+        with self._worker.spoilt_by_faults(self._target.faults_spoil_process):
+            return unpack(self._worker.call("running the program", host.run, self._handle, pack(inputs)))
 
     def measure(self, inputs: Tensors) -> Latency:
         return self._worker.call("timing the program", host.measure, self._handle, pack(inputs))
@@ -45,7 +46,7 @@ class Session:
     def _open(self) -> Worker:
         worker = shared_worker()
         _close_abandoned(worker)
-        worker.call("loading the program", host.open_program, self._handle, *self._subject)
+        worker.call("loading the program", host.open_program, self._handle, self._target, self._binary, self._method)
         return worker
 
 

@@ -62,7 +62,9 @@ def choose_precision(target: Target, wanted: str | Precision | None) -> Precisio
     precision = offered[0] if wanted is None else Precision.parse(wanted)
     precision = target.relaxed.get(precision, precision)
     if precision not in offered:
-        others = [name for name, kind in target_kinds().items() if precision in kind().precisions()]
+        others = [
+            name for name, kind in target_kinds().items() if name != target.name and precision in kind().precisions()
+        ]
         elsewhere = f" Targets that have {precision}: {', '.join(others)}." if others else ""
         raise PtekitError(f"{target} does not offer {precision}. Use one of {', '.join(offered)}.{elsewhere}")
     return precision

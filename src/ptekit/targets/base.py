@@ -84,6 +84,11 @@ class Target(ABC):
             raise UsageError(f"unknown chip {chip!r} for {cls.name}. {nearest}")
         return cls(chips[chip.lower()] if chip else None)
 
+    @property
+    def faults_spoil_process(self) -> bool:
+        """Whether the worker must be replaced after its compiler or runtime has raised."""
+        return False
+
     @abstractmethod
     def precisions(self) -> Sequence[Precision]:
         """List what the chip can do, the most exact first. With no chip, list what any can."""

@@ -14,8 +14,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import ptekit
@@ -105,6 +105,15 @@ class Worker:
                 )
             self._read_log()
         return cast(T, value)
+
+    @contextmanager
+    def spoilt_by_faults(self, is_so: bool) -> Iterator[Worker]:
+        try:
+            yield self
+        except WorkerError as error:
+            if is_so and error.is_fault:
+                self.stop()
+            raise
 
     def stop(self) -> None:
         if self.is_usable:

@@ -13,7 +13,7 @@ import time
 import traceback
 from typing import Any
 
-from ptekit.errors import PtekitError, describe
+from ptekit.errors import CompilerFaultError, PtekitError, describe
 from ptekit.worker import scratch
 
 
@@ -35,7 +35,8 @@ def _answer(channel: socket.socket, call: bytes, wants_reply: bool) -> None:
         reply = function(*args), None
     except Exception as error:
         traceback.print_exc()
-        reply = not isinstance(error, PtekitError), describe(error)  # For a value, whether another library is at fault.
+        is_fault = isinstance(error, CompilerFaultError) or not isinstance(error, PtekitError)
+        reply = is_fault, describe(error)
     if wants_reply:
         channel.sendall(pickle.dumps(reply))
 

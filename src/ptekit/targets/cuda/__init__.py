@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from ptekit.binary import WEIGHTS_SUFFIX, Binary, FindWeights
-from ptekit.errors import PtekitError
+from ptekit.errors import PtekitError, UsageError
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
 from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
@@ -53,12 +53,21 @@ class Cuda(Target):
                 f"-t cuda is for this machine's GPU. {gpu.obstacle or f'That is sm_{gpu.sm}, and too old.'}\n"
                 f"  To compile with no GPU, name an architecture, as in -t cuda:sm_90: {', '.join(cls.chips())}."
             )
+        if not spelt:
+            raise UsageError(
+                f"{chip!r} is no architecture, as sm_90 is. On the GPU's machine, this prints its number:\n"
+                "  nvidia-smi --query-gpu=compute_cap --format=csv"
+            )
         return super().for_chip(chip)
 
     @property
     def is_native(self) -> bool:
         """Whether the GPU is at hand to time kernels on."""
         return self.evidence() is Evidence.RAN
+
+    @property
+    def faults_spoil_process(self) -> bool:
+        return self.is_native  # After an illegal access or a failed assertion, every CUDA call fails.
 
     def precisions(self) -> Sequence[Precision]:
         if self.chip == "sm_75":
@@ -80,7 +89,7 @@ class Cuda(Target):
     def compiler_environment(self) -> Mapping[str, str]:
         if self.is_native:
             return {}
-        # Torch must not find some other GPU, and remembers what it is told of this one.
+        # Torch must not find some other GPU. It remembers what it is told of this one, so each gets its own worker.
         return {"CUDA_VISIBLE_DEVICES": "", "PTEKIT_CUDA_ARCHITECTURE": str(self.chip)}
 
     def rewrites(self, precision: Precision) -> Sequence[str]:

@@ -19,6 +19,7 @@ import torch._inductor.config
 from torch import fx
 from torch.utils import cpp_extension
 
+from ptekit.errors import CompilerFaultError
 from ptekit.precision import Precision
 from ptekit.targets.cuda.architectures import Architecture
 from ptekit.targets.cuda.gpu import package_folder
@@ -47,6 +48,8 @@ class Builder:
     builds: list[Build] = field(default_factory=list)
 
     def __call__(self, module: fx.GraphModule, inputs: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if not all(isinstance(x, torch.Tensor) for x in inputs):
+            raise CompilerFaultError("ExecuTorch's CUDA runtime passes only tensors to a delegate.")
         # By default two exports of one model share a folder, and each deletes the library when it is done.
         place = tempfile.mkdtemp(dir=self.folder)
         choose_layouts(module)
@@ -130,4 +133,4 @@ def _require_in_runtime(needs: set[str]) -> None:
     if (runtime := package_folder("executorch") / _RUNTIME_LIBRARY).exists():
         lacking = {name for name in needs if name.startswith("aoti_torch_")} - symbols(runtime, defined=True)
         if lacking:
-            raise NotImplementedError(f"ExecuTorch's CUDA runtime has no {', '.join(sorted(lacking))}")
+            raise CompilerFaultError(f"ExecuTorch's CUDA runtime has no {', '.join(sorted(lacking))}.")

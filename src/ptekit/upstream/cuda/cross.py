@@ -38,7 +38,6 @@ _CUDA = torch.device("cuda", 0)
 _WARP = 32
 _SETTINGS = {
     "deterministic": True,  # Time nothing.
-    "triton.num_decompose_k_splits": 0,  # That form of a product can be chosen only by timing.
     "shape_padding": False,  # Deciding whether to pad a product allocates on the device.
     "joint_graph_constant_folding": False,  # So does folding ones(), zeros() and full().
     "compile_threads": 1,  # Other processes would not see the patches.

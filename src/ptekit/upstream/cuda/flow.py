@@ -7,17 +7,11 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
-from unittest.mock import patch
 
 import torch
-from executorch.backends.aoti import aoti_partitioner
 from executorch.backends.cuda.cuda_backend import CudaBackend
-from executorch.backends.cuda.cuda_partitioner import CudaPartitioner
 from executorch.exir import EdgeCompileConfig, EdgeProgramManager
 from executorch.exir.backend.compile_spec_schema import CompileSpec
-from torch import fx
-from torch._export.utils import _is_cia_op
 from torch.export import ExportedProgram
 
 from ptekit.lowering.edge import partitions_of
@@ -26,15 +20,7 @@ from ptekit.targets.cuda.saved import GRAPH_SPEC, HOST_SPEC
 from ptekit.targets.flow import Flow, Lowering, LowerOptions
 from ptekit.upstream.cuda.building import Builder, building
 from ptekit.upstream.cuda.guards import watch_guards
-
-aten = torch.ops.aten
-
-_FUSED_OR_TILED = (
-    aten.conv2d.default,
-    aten.conv3d.default,
-    aten.linear.default,
-    aten.scaled_dot_product_attention.default,
-)
+from ptekit.upstream.cuda.partitioning import SelectivePartitioner, separate_sizes
 
 
 @contextmanager
@@ -45,18 +31,12 @@ def cuda_flow(program: ExportedProgram, options: LowerOptions, absent: Architect
         CompileSpec(GRAPH_SPEC, b"ON" if _is_replayable(program) and not options.on_cpu else b"OFF"),
         CompileSpec(HOST_SPEC, platform.machine().encode()),
     ]
-    partitioner = CudaPartitioner(options.merged_specs(specs))
-    partitioner.ops_to_not_decompose = _kept_whole
+    partitioner = SelectivePartitioner(options.merged_specs(specs))
+    passes = [separate_sizes] if options.on_cpu else None
     config = EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True)
-    withheld: set[fx.Node] = set()
-    candidates = aoti_partitioner.get_non_lowered_nodes
-    # The partitioner takes every operation, and has no switch to leave one.
-    leaving = patch.object(
-        aoti_partitioner, "get_non_lowered_nodes", lambda graph: [x for x in candidates(graph) if x not in withheld]
-    )
     require_kept = watch_guards(program, options.dynamic_axes.get(options.method, ()))
-    with building(options.precision, absent) as builder, leaving:
-        yield Flow(program, partitioner, withheld.update, None, config, partial(_finish, builder, absent))
+    with building(options.precision, absent) as builder:
+        yield Flow(program, partitioner, partitioner.withhold, passes, config, partial(_finish, builder, absent))
     require_kept()
 
 
@@ -74,12 +54,6 @@ def name_weights_by_content(program: ExportedProgram) -> None:
             store[names[name]] = weight
     for spec in program.graph_signature.input_specs:
         spec.target = names.get(spec.target or "", spec.target)
-
-
-def _kept_whole(program: ExportedProgram) -> tuple[list[Any], None]:
-    """Stock keeps every operator. But once on the GPU, a composite such as `lstm_cell` picks a kernel of libtorch."""
-    operators = {node.target for node in program.graph.nodes if isinstance(node.target, torch._ops.OpOverload)}
-    return [x for x in operators if x in _FUSED_OR_TILED or not _is_cia_op(x)], None
 
 
 def _is_replayable(program: ExportedProgram) -> bool:

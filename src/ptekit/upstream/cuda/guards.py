@@ -12,17 +12,15 @@ from typing import Any
 
 import sympy
 from torch.export import ExportedProgram
+from torch.utils._sympy.functions import Mod, PythonMod
 from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
+from ptekit.errors import CompilerFaultError
 from ptekit.targets.flow import DynamicAxis
 
 _MOST_SWEPT = 1024
 _MIXTURES = 256
-
-
-class NarrowedShapesError(Exception):
-    """Not a refusal of ours but a fault of the compiler, so that the operation to blame is looked for."""
 
 
 def watch_guards(program: ExportedProgram, axes: Sequence[DynamicAxis]) -> Callable[[], None]:
@@ -31,26 +29,35 @@ def watch_guards(program: ExportedProgram, axes: Sequence[DynamicAxis]) -> Calla
     traced = {axis: size.node.expr for axis in axes if not isinstance(size := inputs[axis.input].shape[axis.axis], int)}
     guards = inputs[0].fake_mode.shape_env.guards if traced else []
     known = len(guards)
+    values = (node.meta.get("val") for node in program.graph.nodes)
+    inner = {size.node.expr for x in values for size in getattr(x, "shape", ()) if not isinstance(size, int)}
 
     def require_kept() -> None:
         assumed = [guard.expr for guard in guards[known:] if not _only_excludes_one(guard.expr)]
         for steps in _settings(axes) if assumed else ():
             sizes = {axis: axis.sizes[steps[axis.symbol]] for axis in traced}
-            values = _solved({traced[axis]: size for axis, size in sizes.items()})
+            known_sizes = _solved({traced[axis]: size for axis, size in sizes.items()})
+            # Code for sizes from 2 serves size 1 as well, as all of torch.export takes for granted.
+            if any(_value(size, known_sizes) in (0, 1) for size in inner):
+                continue
             for guard in assumed:
-                if guard.free_symbols <= values.keys() and not sympy_interp(PythonReferenceAnalysis, values, guard):
+                if _value(guard, known_sizes) is False:
                     axis = next(axis for axis in traced if traced[axis].free_symbols & guard.free_symbols)
-                    raise NarrowedShapesError(
+                    raise CompilerFaultError(
                         f"the compiled code would not hold when axis {axis.axis} of {axis.name} is {sizes[axis]}.\n"
-                        "Fix that size, or narrow its range."
+                        "Fix or narrow that axis, or pass --keep-on-cpu for the layer that assumes its size."
                     )
 
     return require_kept
 
 
 def _only_excludes_one(guard: Any) -> bool:
-    """Code for sizes from 2 serves size 1 as well, as all of torch.export takes for granted."""
-    return isinstance(guard, sympy.Ne) and guard.rhs in (0, 1)
+    return isinstance(guard, sympy.Ne) and guard.rhs in (0, 1) and not guard.has(Mod, PythonMod, sympy.Mod)
+
+
+def _value(expression: Any, symbols: dict[Any, int]) -> Any:
+    is_known = expression.free_symbols <= symbols.keys()
+    return sympy_interp(PythonReferenceAnalysis, symbols, expression) if is_known else None
 
 
 def _settings(axes: Sequence[DynamicAxis]) -> Iterator[Mapping[str, int]]:

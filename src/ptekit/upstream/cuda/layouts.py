@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 from unittest.mock import patch
@@ -87,14 +86,21 @@ def _restore_views(module: fx.GraphModule) -> None:
 def _store_channels_last(module: fx.GraphModule) -> None:
     """Inductor prefers that layout, and would convert each weight on every call."""
     for node in module.graph.find_nodes(op="get_attr"):
-        if node.users and all(operator_name(x) in _CONVOLUTIONS and x.args[1] is node for x in node.users):
-            weight = operator.attrgetter(node.target)(module)
+        if (
+            "." not in node.target
+            and node.users
+            and all(operator_name(x) in _CONVOLUTIONS and x.args[1] is node for x in node.users)
+        ):
+            weight = getattr(module, node.target)
+            delattr(module, node.target)
+            # Another method may hold the same weight in the usual layout, and one name stands for one set of bytes.
+            node.target += "_channels_last"
             setattr(module, node.target, _like(weight, weight.contiguous(memory_format=_CHANNELS_LAST[weight.ndim])))
             node.meta["val"] = node.meta["val"].contiguous(memory_format=_CHANNELS_LAST[weight.ndim])
 
 
 def _like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    return torch.nn.Parameter(new, requires_grad=False) if isinstance(old, torch.nn.Parameter) else new
+    return torch.nn.Parameter(new, requires_grad=False) if isinstance(old, torch.nn.Parameter) else torch.nn.Buffer(new)
 
 
 def _return_contiguous(graph: fx.Graph) -> None:
