@@ -200,7 +200,7 @@ def test_a_models_own_example_travels_unless_bare():
     loaded, bare = (ptekit.load(ptekit.export(model, bare=bare).buffer).method() for bare in (False, True))
     assert torch.equal(loaded.example()[0], model.args[0])
     assert loaded.metadata.labels == tuple("abcdefgh")
-    assert bare.metadata is None and b"ptekit" not in bare.pte
+    assert bare.metadata is None and b"ptekit" not in bare.binary.pte
     assert torch.equal(bare(*model.args), loaded(*model.args))
 
 
