@@ -213,9 +213,10 @@ def test_quantized_boxes_do_not_hide_scores_that_round_to_zero():
         y = linear(x).sigmoid()
         return torch.cat([y[:, :4] * 640, y[:, 4:]], -1)
 
-    data = list(torch.randn(10, 4, 8))
+    module, data = Function(head, linear=nn.Linear(8, 6)), list(torch.randn(10, 4, 8))
+    sparing = ptekit.export(module, (data[0],), precision="int8", data=data).plan
     with pytest.raises(ptekit.CheckError, match="axis 1 of output, 2 of 6 channels are below 3 dB"):
-        ptekit.export(Function(head, linear=nn.Linear(8, 6)), (data[0],), precision="int8", data=data)
+        ptekit.export(module, (data[0],), data=data, plan=sparing.model_copy(update={"keep_float": ()}))
 
 
 def test_half_precision_may_flip_an_argmax_between_near_ties():

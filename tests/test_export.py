@@ -239,7 +239,7 @@ def test_an_experts_quantizer_and_compile_specs_are_used():
         (nn.Linear(5, 5), {}, "does not run on its example"),
         (nn.Tanh(), {"precision": "int8-dynamic"}, "no operation"),
         (Function(lambda x: x if x.sum() > 0 else -x), {}, r"test_export.py:\d+"),
-        (Function(lambda x: x.sort()[0]), {"check": False}, "no kernel for aten::sort"),
+        (Function(lambda x: x.mode()[0]), {"check": False}, "no kernel for aten::mode"),
         (Function(lambda x: None), {}, "returns no tensor"),
         (len, {}, "cannot export a builtin"),
     ],

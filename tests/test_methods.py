@@ -32,7 +32,7 @@ def test_a_failure_names_its_method():
     methods = {"big": (mlp(), (torch.randn(2, 16),)), "small": (mlp(), (torch.randn(1, 16),))}
     with pytest.raises(ptekit.CheckError) as caught:
         ptekit.export(methods, target=Faulty(fault="wrong_at_size_1"))
-    assert [failure.partition(":")[0] for failure in caught.value.check.failures] == ["small"]
+    assert caught.value.check.failures[-1].startswith("small: ") and caught.value.check.methods["big"].passed
 
 
 def test_each_method_has_its_own_data_and_its_own_place_in_the_plan():

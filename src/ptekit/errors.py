@@ -28,6 +28,10 @@ class CompilerFaultError(PtekitError):
     """We found a fault in what a compiler made. As after its own errors, the operation to blame is looked for."""
 
 
+class UnlowerableError(PtekitError):
+    """The graph does not lower to what the runtime can run, wherever its operations are placed."""
+
+
 class CheckError(PtekitError):
     """The program failed its check. `check` holds what was measured."""
 
@@ -53,11 +57,18 @@ def describe(error: BaseException) -> str:
     summary = "\n  ".join(lines[:3])
     if isinstance(error, PtekitError):
         return summary
-    own = [
-        frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_LIBRARY_FOLDERS)
-    ]
-    place = f"\n  At {own[-1].filename}:{own[-1].lineno}: {own[-1].line}" if own else ""
-    return f"{type(error).__name__}: {summary}{place}"
+    line = users_line(traceback.extract_tb(error.__traceback__))
+    return f"{type(error).__name__}: {summary}" + (f"\n  At {line}" if line else "")
+
+
+def users_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    """Give the innermost frame that is not a library's."""
+    return next((x for x in reversed(list(frames)) if not x.filename.startswith(_LIBRARY_FOLDERS)), None)
+
+
+def users_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
+    frame = users_frame(frames)
+    return frame and f"{frame.filename}:{frame.lineno}: {frame.line}"
 
 
 @contextmanager

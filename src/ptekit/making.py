@@ -14,15 +14,18 @@ from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
+from ptekit.errors import UnlowerableError
 from ptekit.integer_io import IntegerIo
 from ptekit.lowering.bisection import find_faults
-from ptekit.lowering.caller import Lowered, compiles, lower, serialize
+from ptekit.lowering.caller import Lowered, compiles, lower, require_delegation, serialize
 from ptekit.lowering.compiler import Archives
 from ptekit.metadata import constant_methods
 from ptekit.plan import Plan
 from ptekit.progress import Progress
 from ptekit.quantize import calibration_inputs, quantize
 from ptekit.quantize.ends import integer_ends
+from ptekit.quantize.unrepresentable import unrepresentable
+from ptekit.rewrites.decomposition import decompose
 from ptekit.selection import Operations
 from ptekit.targets.base import Target
 from ptekit.targets.flow import LowerOptions
@@ -32,7 +35,12 @@ from ptekit.worker import WorkerError
 if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import Quantizer
 
-_REASONS = {"requested": "kept there on request", "compiler fault": "the vendor's compiler fails on it"}
+_REASONS = {
+    "requested": "kept there on request",
+    "compiler fault": "the vendor's compiler fails on it",
+    "wrong result": "the delegate computes it wrongly",
+    "unrepresentable": "no one scale can hold its values",
+}
 
 
 @dataclass(frozen=True)
@@ -64,44 +72,61 @@ class Maker:
     progress: Progress
 
     def make(self, plan: Plan) -> Made:
-        on_cpu = self.operations.numbers(kept.ref for kept in plan.keep_on_cpu)
-        graphs = {name: self._quantized(method, plan, on_cpu) for name, method in self.methods.items()}
-        integer_io = IntegerIo()
+        graphs, integer_io = self.graphs(plan), IntegerIo()
         if self.quantized_io:
             only = self.methods[FORWARD]
             samples = partial(self._samples, only) if only.dataset else None
             graphs[FORWARD], integer_io = integer_ends(graphs[FORWARD], samples)
-        options = replace(
-            self.options,
-            constant_methods={} if self.bare else self._descriptions(plan),
-            on_cpu={number: _REASONS[kept.reason] for number, kept in zip(on_cpu, plan.keep_on_cpu, strict=True)},
-            integer_io=integer_io,
-            dynamic_axes={name: graph.dynamic_axes() for name, graph in graphs.items()},
-        )
+        descriptions = {} if self.bare else self._descriptions(plan)
+        options = replace(self.options_for(plan, graphs), constant_methods=descriptions, integer_io=integer_io)
         with self.progress.stage("Lower"):
             archives = {name: serialize(graph) for name, graph in graphs.items()}
             if not self.target.partitions_without_sdk and self.target.missing_sdk():
                 return Made(plan, graphs, options, Lowered())
             try:
-                return Made(plan, graphs, options, lower(archives, self.target, options))
+                lowered = lower(archives, self.target, options)
             except WorkerError as error:
                 if not error.is_fault:
                     raise self._with_advice(error) from None
                 failure = error
+            else:
+                require_delegation(lowered, self.target)
+                return Made(plan, graphs, options, lowered)
         return self._without_faults(plan, archives, options, failure)
+
+    def graphs(self, plan: Plan) -> dict[str, Graph]:
+        return {name: self._graph(method, plan) for name, method in self.methods.items()}
+
+    def options_for(self, plan: Plan, graphs: Mapping[str, Graph]) -> LowerOptions:
+        reasons = (_REASONS[kept.reason] for kept in plan.keep_on_cpu)
+        on_cpu = dict(zip(self.operations.numbers(plan.keep_on_cpu), reasons, strict=True))
+        axes = {name: graph.dynamic_axes() for name, graph in graphs.items()}
+        return replace(self.options, on_cpu=on_cpu, dynamic_axes=axes)
+
+    def sparing_unrepresentable(self, plan: Plan) -> Plan:
+        """Revise a first plan so that quantization leaves alone what it cannot hold."""
+        if not plan.precision.needs_calibration or self.quantizer:
+            return plan
+        for method in self.methods.values():
+            if not method.captured.precision:
+                numbers = sorted(
+                    unrepresentable(method.rewritten, calibration_inputs(method.rewritten, method.dataset))
+                )
+                plan = plan.with_remedy("keep_float", self.operations.sources(numbers), "unrepresentable")
+        return plan
 
     def _descriptions(self, plan: Plan) -> dict[str, Tensor]:
         each = (constant_methods(name, method.captured, plan) for name, method in self.methods.items())
         return {name: content for constants in each for name, content in constants.items()}
 
-    def _quantized(self, method: Method, plan: Plan, on_cpu: list[int]) -> Graph:
-        graph, precision = method.rewritten, plan.precision
+    def _graph(self, method: Method, plan: Plan) -> Graph:
+        graph, precision = decompose(method.rewritten, self.operations.numbers(plan.decompose)), plan.precision
         if not precision.is_quantized or method.captured.precision:
             return graph
         with self.progress.stage("Quantize"):
             samples = self._samples(method) if precision.needs_calibration or self.quantizer else [graph.example]
             # The CPU's kernels compute in float anyway, so rounding there would only cost time and accuracy.
-            keep_float = {*self.operations.numbers(plan.keep_float), *on_cpu}
+            keep_float = self.operations.numbers((*plan.keep_float, *plan.keep_on_cpu))
             return quantize(graph, self.target, precision, samples, self.quantizer, keep_float)
 
     def _with_advice(self, error: WorkerError) -> WorkerError:
@@ -125,8 +150,10 @@ class Maker:
             suspects = {number: ref.operator for number, ref in enumerate(refs) if number not in options.on_cpu}
             faults = [refs[number] for number in sorted(find_faults(suspects, attempt))]
         # With every operation at fault, it is the compiler that is broken, as by a missing licence.
-        if len(faults) in (0, len(suspects)):
+        if self.target.is_accelerator and len(faults) == len(suspects) > 0:
             raise self._with_advice(failure)
+        if not faults:
+            raise UnlowerableError(str(self._with_advice(failure)))
         made = self.make(plan.keeping_on_cpu(faults, "compiler fault"))
         named = "; ".join(map(str, faults[:3])) + (f"; and {len(faults) - 3} more" if len(faults) > 3 else "")
         note = (

@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import operator
+import os
+import re
+from traceback import FrameSummary
 from typing import TYPE_CHECKING
+
+from ptekit.errors import users_frame, users_line
 
 if TYPE_CHECKING:
     from torch import fx
@@ -21,6 +26,22 @@ def operator_name(node: fx.Node) -> str:
 def module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack")
     return str(next(reversed(stack.values()))[0]) if stack else ""
+
+
+def source_line(node: fx.Node) -> str | None:
+    """Give the file, number and text of the line of the user's code that made the node."""
+    return users_line(_frames(node))
+
+
+def source_place(node: fx.Node) -> str | None:
+    """The same without the folder and the text, for what travels inside a file."""
+    frame = users_frame(_frames(node))
+    return frame and f"{os.path.basename(frame.filename)}:{frame.lineno}"
+
+
+def _frames(node: fx.Node) -> list[FrameSummary]:
+    found = re.findall(r'File "(.+)", line (\d+), in (.+)', node.meta.get("stack_trace") or "")
+    return [FrameSummary(file, int(number), function) for file, number, function in found]
 
 
 def is_conversion(node: fx.Node) -> bool:

@@ -11,7 +11,7 @@ from ptekit.data import DataSource, data_by_method, open_data, require_readable
 from ptekit.evidence import Evidence
 from ptekit.files import PathLike
 from ptekit.isolation import undisturbed_process
-from ptekit.making import Maker, Method
+from ptekit.making import Made, Maker, Method
 from ptekit.models import ModelSource, load_methods
 from ptekit.models.shapes import parse_shapes
 from ptekit.plan import Plan
@@ -21,6 +21,7 @@ from ptekit.preflight import require_data, require_data_early, settle
 from ptekit.program import GOLDEN_SUFFIX, Program
 from ptekit.progress import Progress
 from ptekit.quantize.training import QatModel
+from ptekit.repair import make_right
 from ptekit.report import CheckReport, Report
 from ptekit.report.notes import export_notes
 from ptekit.rewrites import rewrite
@@ -82,6 +83,7 @@ def export(
     target, precision, plan = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
     require_data_early(model, target, precision, has_data=data is not None)
     require_readable(data)
+    is_replay = plan is not None
     start_compiler(target, verbose=verbose)
     with undisturbed_process(verbose=verbose):
         with progress.stage("Load"):
@@ -113,19 +115,24 @@ def export(
             inline_delegates=inline_delegates,
             dump_delegates=dump_delegates,
         )
-        made = Maker(methods, operations, target, options, quantizer, quantized_io, bare, progress).make(plan)
-        binary, companions = made.lowered.binary, dict(made.lowered.companions)
-        verdict = Verdict(CheckReport(evidence=Evidence.NOT_RUN))
-        if check:
+        maker = Maker(methods, operations, target, options, quantizer, quantized_io, bare, progress)
+
+        def judge(made: Made) -> Verdict:
+            if not check:
+                return Verdict(CheckReport(evidence=Evidence.NOT_RUN))
+            binary, integer_io = made.lowered.binary, made.options.integer_io
+            subjects = [
+                Subject(binary, name, target, made.plan.precision, x, made.graphs[name], integer_io)
+                for name, x in captured.items()
+            ]
             with progress.stage("Check"):
-                subjects = [
-                    Subject(binary, name, target, plan.precision, x, made.graphs[name], made.options.integer_io)
-                    for name, x in captured.items()
-                ]
-                verdict = verify(subjects, datasets, criteria, progress)
-                if not dry_run:
-                    require_pass(verdict.report, f"{title} failed its check on {target}. No file was written.")
-                    companions[GOLDEN_SUFFIX] = pack_golden(verdict.seen, criteria)
+                return verify(subjects, datasets, criteria, progress)
+
+        made, verdict = make_right(maker, plan if is_replay else maker.sparing_unrepresentable(plan), judge)
+        binary, companions = made.lowered.binary, dict(made.lowered.companions)
+        if check and not dry_run:
+            require_pass(verdict.report, f"{title} failed its check on {target}. No file was written.")
+            companions[GOLDEN_SUFFIX] = pack_golden(verdict.seen, criteria)
     report = Report(
         model=title,
         target=str(target),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -12,7 +12,8 @@ from ptekit.files import PathLike, read_bytes, write_together
 from ptekit.precision import Precision
 from ptekit.schema import Schema
 
-Reason = Literal["requested", "compiler fault"]
+Reason = Literal["requested", "compiler fault", "wrong result", "unrepresentable"]
+Remedy = Literal["keep_float", "keep_on_cpu", "decompose"]
 
 
 class NodeRef(Schema):
@@ -36,10 +37,12 @@ class NodeRef(Schema):
 
 class KeptNode(NodeRef):
     reason: Reason = "requested"
+    source: str | None = None
+    """The file and line in the model's code, for the reader."""
 
     @property
     def ref(self) -> NodeRef:
-        return NodeRef(**self.model_dump(exclude={"reason"}))
+        return NodeRef(**self.model_dump(exclude={"reason", "source"}))
 
 
 class Plan(Schema):
@@ -49,15 +52,21 @@ class Plan(Schema):
     fingerprint: str
     """A digest of the captured graph's structure. Weights' values do not enter it."""
     rewrites: tuple[str, ...]
-    keep_float: tuple[NodeRef, ...] = ()
+    keep_float: tuple[KeptNode, ...] = ()
     """Operations that quantization leaves alone."""
     keep_on_cpu: tuple[KeptNode, ...] = ()
     """Operations that are neither quantized nor delegated."""
+    decompose: tuple[KeptNode, ...] = ()
+    """Operations that are replaced by simpler ones."""
 
     def keeping_on_cpu(self, refs: Iterable[NodeRef], reason: Reason) -> Plan:
-        known = {kept.ref for kept in self.keep_on_cpu}
-        added = (KeptNode(**ref.model_dump(), reason=reason) for ref in refs if ref not in known)
-        return self.model_copy(update={"keep_on_cpu": (*self.keep_on_cpu, *added)})
+        return self.with_remedy("keep_on_cpu", dict.fromkeys(refs), reason)
+
+    def with_remedy(self, remedy: Remedy, sources: Mapping[NodeRef, str | None], reason: Reason) -> Plan:
+        listed: tuple[KeptNode, ...] = getattr(self, remedy)
+        new = [ref for ref in sources if ref not in {kept.ref for kept in listed}]
+        added = (KeptNode(**ref.model_dump(), reason=reason, source=sources[ref]) for ref in new)
+        return self.model_copy(update={remedy: (*listed, *added)})
 
     @classmethod
     def load(cls, path: PathLike) -> Plan:

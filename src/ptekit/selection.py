@@ -14,8 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from ptekit.capture.graph import Graph
 from ptekit.capture.names import node_refs
 from ptekit.errors import PtekitError, did_you_mean
-from ptekit.nodes import is_conversion, is_operation, mark_origins, module_path, operator_name
-from ptekit.plan import NodeRef
+from ptekit.nodes import is_conversion, is_operation, mark_origins, module_path, operator_name, source_place
+from ptekit.plan import KeptNode, NodeRef
 from ptekit.rewrites.editing import fake_mode, value_of
 from ptekit.upstream.torch_internals import is_pure_aten
 
@@ -35,11 +35,14 @@ class Operations:
 
     def numbers(self, refs: Iterable[NodeRef]) -> list[int]:
         numbers = {ref: number for number, ref in enumerate(self.refs)}
-        for ref in (refs := list(refs)):
+        for ref in (refs := [ref.ref if isinstance(ref, KeptNode) else ref for ref in refs]):
             if ref not in numbers:
                 nearest = did_you_mean(str(ref), map(str, numbers))
                 raise PtekitError(f"the plan names {ref}, but the model has no such operation. {nearest}")
         return [numbers[ref] for ref in refs]
+
+    def sources(self, numbers: Iterable[int]) -> dict[NodeRef, str | None]:
+        return {self.refs[number]: source_place(self.nodes[number]) for number in numbers}
 
     def matching(self, patterns: str | Sequence[str], captured: Iterable[Graph]) -> list[NodeRef]:
         """`captured` has the graphs before the rewrites, to tell a misspelt name from one that they removed."""

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from traceback import extract_tb
 
 import torch
 from torch.export import ExportedProgram
 
+from ptekit.capture.attributes import Attribute, make_buffers
 from ptekit.capture.dynamic import Dims, input_specs, requested_dims, traceable_example
 from ptekit.capture.flat import FlatModule
 from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.unlift import unlift
-from ptekit.errors import PtekitError, explained
+from ptekit.errors import PtekitError, explained, users_line
 from ptekit.isolation import borrowed
 from ptekit.models.model import Model
 from ptekit.precision import Precision
 from ptekit.preprocess import Recipe
 from ptekit.signature import Layout, Signature, baked_text
 from ptekit.tensors import Tensors, dtype_name, fresh_copies, tensors_in
+from ptekit.upstream.tracing import lenient_tracing
 
 
 @dataclass(frozen=True)
@@ -69,22 +73,47 @@ def capture(model: Model) -> Captured:
     return Captured(model, Graph(module, example, inputs, state), signature)
 
 
-def _trace(model: Model, example: Tensors, dims: list[Dims]) -> tuple[ExportedProgram, Layout]:
-    flat = FlatModule(model)
+def _trace(
+    model: Model, example: Tensors, dims: list[Dims], state: Collection[Attribute] = ()
+) -> tuple[ExportedProgram, Layout]:
+    flat = FlatModule(model, traced_with=dims)
     fix = "Rewrite that part of the model" + (", or narrow or fix the dynamic axes." if any(dims) else ".")
     try:
-        with borrowed(model.module), explained("torch.export cannot capture the model", fix):
+        with (
+            borrowed(model.module),
+            lenient_tracing() as fixed_at,
+            explained("torch.export cannot capture the model", fix),
+        ):
+            make_buffers(model.module, state)
             program = torch.export.export(flat, fresh_copies(example), dynamic_shapes=(tuple(dims),), strict=False)
-    except PtekitError:
+    except PtekitError as error:
         # Eager's own error is clearer than the tracer's, where there is one.
         with (
             borrowed(model.module, copy_weights=True),
             explained("the model does not run on its example inputs", "Check their shapes."),
         ):
-            flat(*fresh_copies(example))
-        raise
+            FlatModule(model)(*fresh_copies(example))
+        raise _with_the_change(error, fixed_at) from error.__cause__
+    if not state and flat.changed_attributes():
+        return _trace(model, example, dims, flat.changed_attributes())
     if not any(flat.layout.tensor_names()):
         raise PtekitError(
             "the model returns no tensor. Return tensors, alone or in tuples, lists, dicts or dataclasses."
         )
     return program, flat.layout
+
+
+def _with_the_change(error: PtekitError, fixed_at: Sequence[str]) -> PtekitError:
+    """Say what would make the model exportable, for the two most common reasons that it is not."""
+    if fixed_at and "specialized" in str(error):
+        return PtekitError(
+            f"the model turns a dynamic size into a constant, at {fixed_at[0]}\n"
+            "  A layer's own width does that, and so do len(), int() and loops. Use x.shape[0] and tensor operations, "
+            "or give that axis a fixed size."
+        )
+    if "data-dependent" in str(error) and (line := users_line(extract_tb((error.__cause__ or error).__traceback__))):
+        return PtekitError(
+            f"the model's path or sizes depend on a tensor's values, at {line}\n"
+            "  One graph cannot follow that. Use torch.where or torch.cond for a branch, and a mask for a length."
+        )
+    return error

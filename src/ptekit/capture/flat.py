@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,9 +13,13 @@ from torch import Tensor, fx, nn
 from torch.fx import traceback as fx_traceback
 
 from ptekit.binary import FORWARD
+from ptekit.capture.attributes import Attribute, trace_assignments
+from ptekit.capture.dynamic import Dims
+from ptekit.capture.recurrence import UnrolledRecurrence
 from ptekit.models.model import Model
 from ptekit.signature import Layout
 from ptekit.tensors import Tensors, tensors_in, with_tensors
+from ptekit.upstream.torch_internals import limit
 
 FIRST_STACK = "ptekit_module_stack"
 
@@ -21,10 +27,12 @@ FIRST_STACK = "ptekit_module_stack"
 class FlatModule(nn.Module):
     """Takes the tensor leaves of the model's arguments, and returns those of its result."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, traced_with: Sequence[Dims] | None = None) -> None:
+        """`traced_with` has each tensor's dynamic axes, if this is for torch.export."""
         super().__init__()
         self.wrapped = model.module
         layouts: list[Layout] = []
+        changed: set[Attribute] = set()
 
         # A closure, because torch.export takes tensors in attributes for constants and undoes writes to attributes.
         def call(tensors: Tensors) -> Tensors:
@@ -32,11 +40,20 @@ class FlatModule(nn.Module):
             method = (
                 partial(run_graph, model.module) if model.method == FORWARD else getattr(model.module, model.method)
             )
-            result = method(*args, **kwargs)
+            if traced_with is not None:
+                for x, axes in zip(tensors, traced_with, strict=True):
+                    for axis, dim in axes.items():
+                        limit(x.shape[axis], dim.max)
+                with UnrolledRecurrence() if any(traced_with) else nullcontext():
+                    result, attributes = trace_assignments(model.module, partial(method, *args, **kwargs))
+                changed.update(attributes)
+            else:
+                result = method(*args, **kwargs)
             layouts[:] = [Layout.of(result)]
             return tensors_in(result)
 
         self._call, self._layout = call, lambda: layouts[0]
+        self.changed_attributes = lambda: changed
 
     @property
     def layout(self) -> Layout:

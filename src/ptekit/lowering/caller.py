@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ptekit.binary import Binary
-from ptekit.errors import PtekitError, explained
+from ptekit.errors import PtekitError, UnlowerableError, explained
 from ptekit.integer_io import IntegerIo
 from ptekit.lowering.compiler import Archives, compile_archives, try_archives
 from ptekit.report import Delegation
@@ -46,14 +46,17 @@ def lower(archives: Archives, target: Target, options: LowerOptions) -> Lowered:
     with compiler_worker(target).spoilt_by_faults(target.faults_spoil_process) as worker:
         compiled = worker.call(f"lowering for {target}", compile_archives, archives, target, options)
     delegation = Delegation.model_validate(compiled.placement)
-    if target.is_accelerator and not delegation.partitions:
-        reasons = "; ".join(f"{op.operator}: {op.reason}" for op in delegation.on_cpu[:3])
-        raise PtekitError(f"{target} takes none of the operations ({reasons}). Use another precision, or a CPU target.")
     # Asked of our own runtime, whichever ExecuTorch made the file.
     runtime = shared_worker() if target.sdk_python else worker
     if missing := runtime.call("listing the runtime's kernels", host.missing_kernels, compiled.kernels):
-        raise PtekitError(f"ExecuTorch's runtime has no kernel for {missing[0]}. Use other operators there.")
+        raise UnlowerableError(f"ExecuTorch's runtime has no kernel for {missing[0]}.")
     return Lowered(compiled.binary, delegation, compiled.companions, compiled.notes)
+
+
+def require_delegation(lowered: Lowered, target: Target) -> None:
+    if target.is_accelerator and lowered.delegation and not lowered.delegation.partitions:
+        reasons = "; ".join(f"{op.operator}: {op.reason}" for op in lowered.delegation.on_cpu[:3])
+        raise PtekitError(f"{target} takes none of the operations ({reasons}). Use another precision, or a CPU target.")
 
 
 def compiles(archives: Archives, target: Target, options: LowerOptions, withheld: Collection[int]) -> bool:

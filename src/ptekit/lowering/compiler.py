@@ -39,8 +39,7 @@ def compile_archives(archives: Archives, target: Target, options: LowerOptions) 
 
     places = placement(lowering, options.on_cpu)
     companions = _delegates(lowering) if options.dump_delegates else {}
-    with explained("ExecuTorch cannot emit the program"):
-        program = to_executorch(lowering.edge, inline_delegates=options.inline_delegates or target.inlines_delegates)
+    program = to_executorch(lowering.edge, inline_delegates=options.inline_delegates or target.inlines_delegates)
     if options.etrecord:
         with explained("ExecuTorch cannot save the ETRecord", "Export without --etrecord."):
             program.get_etrecord().save(record := io.BytesIO())

@@ -10,14 +10,17 @@ from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, did_you_mean, explained
 from ptekit.rewrites.attention import batched_attention, bounded_attention, fused_attention, plain_attention
 from ptekit.rewrites.batch_norm import fold_batch_norm
+from ptekit.rewrites.clamps import merge_clamps
 from ptekit.rewrites.constants import fold_constants
 from ptekit.rewrites.convolution import dense_convolution
 from ptekit.rewrites.duplicates import merge_duplicates
 from ptekit.rewrites.half import to_bfloat16, to_half
 from ptekit.rewrites.linear import matmul_to_linear
 from ptekit.rewrites.no_ops import drop_no_ops
+from ptekit.rewrites.operators import runtime_operators
 from ptekit.rewrites.pointwise import linear_to_convolution
 from ptekit.rewrites.relu6 import hardtanh_to_relu6
+from ptekit.rewrites.sizes import fixed_ranks, sizes_as_tensors
 from ptekit.rewrites.unfold import unfold_weights
 
 REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
@@ -27,14 +30,18 @@ REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
         bounded_attention,
         dense_convolution,
         drop_no_ops,
+        fixed_ranks,
         fold_batch_norm,
         fold_constants,
         fused_attention,
         hardtanh_to_relu6,
         linear_to_convolution,
         matmul_to_linear,
+        merge_clamps,
         merge_duplicates,
         plain_attention,
+        runtime_operators,
+        sizes_as_tensors,
         to_bfloat16,
         to_half,
         unfold_weights,

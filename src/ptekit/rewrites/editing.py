@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ptekit.nodes import operator_name
 
-_PROVENANCE = ("nn_module_stack", "stack_trace")
+_PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
 
 
 def value_of(argument: Any) -> Any:
@@ -61,26 +61,43 @@ def refresh(node: fx.Node) -> None:
     node.meta.pop("tensor_meta", None)
 
 
-def replace_with(node: fx.Node, function: Callable[..., Tensor], arguments: Mapping[str, Any]) -> None:
-    """Replace `node` by the operators that `function(**arguments)` runs."""
-    sources = {name: argument for name, argument in arguments.items() if isinstance(argument, fx.Node)}
+def replace_with(
+    node: fx.Node,
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    refine: Callable[[fx.GraphModule, Sequence[Any]], fx.GraphModule] = lambda traced, values: traced,
+) -> None:
+    """Replace `node` by the operators that `function(**arguments)` runs, unless that returns NotImplemented."""
     # The tracer tells inputs apart by identity, and one node may serve as several arguments.
-    distinct = list(dict.fromkeys(sources.values()))
+    distinct: dict[fx.Node, None] = {}
+    fx.map_arg(dict(arguments), distinct.setdefault)
 
-    def on_values(*values: Any) -> Tensor:
-        return function(**{**arguments, **{name: values[distinct.index(source)] for name, source in sources.items()}})
+    def on_values(*values: Any) -> Any:
+        result = function(**fx.map_arg(dict(arguments), dict(zip(distinct, values, strict=True)).__getitem__))
+        return None if result is NotImplemented else tuple(result) if isinstance(result, tuple) else result
 
     with fake_mode(node.graph):
-        traced = make_fx(on_values, pre_dispatch=True)(*value_of(distinct)).graph
-    traced.eliminate_dead_code()
-    copies = dict(zip(traced.find_nodes(op="placeholder"), distinct, strict=True))
+        values = value_of(list(distinct))
+        traced = refine(make_fx(on_values, pre_dispatch=True)(*values), values)
+    if traced.graph.output_node().args[0] is None:
+        return
+    traced.graph.eliminate_dead_code()
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), distinct, strict=True))
+    for constant in traced.graph.find_nodes(op="get_attr"):
+        assert node.graph.owning_module is not None
+        copies[constant] = add_constant(node.graph.owning_module, getattr(traced, constant.target), node)
+    known = set(copies.values())
     with node.graph.inserting_before(node):
-        result = node.graph.graph_copy(traced, copies)
-    for new in set(copies.values()) - set(distinct):
+        result = node.graph.graph_copy(traced.graph, copies)
+    for new in set(copies.values()) - known:
         _inherit(new, node)
         new.meta["stands_for"] = operator_name(node)
-    assert isinstance(result, fx.Node)
-    node.replace_all_uses_with(result)
+    if isinstance(result, fx.Node):
+        node.replace_all_uses_with(result)
+    for item in list(node.users):  # Each takes one of several results.
+        if item.users:
+            item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index,arg-type]
+        node.graph.erase_node(item)
     node.graph.erase_node(node)
 
 

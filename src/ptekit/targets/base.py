@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torchao.quantization.pt2e.quantizer import Quantizer
 
-COMMON_REWRITES = ("drop_no_ops", "fold_constants", "fold_batch_norm", "matmul_to_linear")
+FOLDING = ("drop_no_ops", "fold_constants", "fold_batch_norm", "matmul_to_linear")
+COMMON_REWRITES = ("fixed_ranks", "sizes_as_tensors", "runtime_operators", *FOLDING, "merge_clamps")
 AFTER_ATTENTION = ("drop_no_ops", "merge_duplicates", "fold_constants")
 """Tidies what a rewrite of attention leaves, such as the same work on the mask in every layer."""
 

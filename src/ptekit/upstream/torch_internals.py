@@ -7,6 +7,20 @@ from typing import Any
 import torch
 from torch import fx
 
+SIZE_FUNCTIONS = {"sqrt": torch._sym_sqrt, "log2": torch._sym_log2}  # type: ignore[attr-defined]
+"""The functions of `math` that the tracer can follow on a dynamic size."""
+
+
+def largest(size: Any) -> int:
+    """Give the most that a size can be."""
+    return size if isinstance(size, int) else int(size.node.shape_env.bound_sympy(size.node.expr).upper)
+
+
+def limit(size: Any, most: int) -> None:
+    """torch.export applies a `Dim.DYNAMIC`'s maximum only after tracing."""
+    if not isinstance(size, int) and size.node.expr.is_Symbol:
+        size.node.shape_env.constrain_symbol_range(size.node.expr, 0, most)
+
 
 def is_aten(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten"

@@ -20,22 +20,26 @@ _MOST_FAILURES_SHOWN = 4
 class Verdict:
     report: CheckReport
     seen: Sequence[Observations] = ()
+    blames_back_end: bool = False
+    """Whether the file failed in a way that the loss of a narrower type does not explain."""
 
 
 def verify(
     subjects: Sequence[Subject], datasets: Mapping[str, Dataset], criteria: Criteria, progress: Progress
 ) -> Verdict:
-    reports, seen = {}, []
+    reports, seen, is_wrong = {}, [], False
     for subject in subjects:
         dataset = datasets.get(subject.method)
         try:
             seen.append(Observations(subject, dataset, criteria.samples or subject.target.check_samples, progress))
         except CheckError as error:
             assert error.check is not None
-            reports[subject.method] = error.check
+            reports[subject.method], is_wrong = error.check, True
         else:
-            reports[subject.method] = Judge(subject, dataset, seen[-1], criteria).report()
-    return Verdict(CheckReport.joined(reports), seen)
+            judge = Judge(subject, dataset, seen[-1], criteria)
+            reports[subject.method] = judge.report()
+            is_wrong |= judge.is_wrong
+    return Verdict(CheckReport.joined(reports), seen, is_wrong and subjects[0].target.evidence().is_of_the_file)
 
 
 def require_pass(report: CheckReport, outcome: str) -> None:

@@ -33,6 +33,7 @@ class Judge:
         boards = (seen.scores, seen.simulated_scores) if has_data else ()
         self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
+        self.is_wrong = False
         if subject.target.evidence() is Evidence.NOT_RUN:
             self._notes.append(
                 f"To finish, take the saved files to a machine for {subject.target}, and run 'ptekit check' there."
@@ -58,6 +59,7 @@ class Judge:
         if not faults(trials, self._names, gate):
             return
         if found := faults(with_rounding_loss(trials, subject.captured.graph), self._names, gate):
+            self.is_wrong = True
             exact = subject.target.precisions()[0]
             other = "another target" if subject.precision is exact else f"-p {exact}"
             advice = f"Use {other}, or accept the error with --min-sqnr."
@@ -82,6 +84,7 @@ class Judge:
                 yield from self._channel_failures()
         trials = list(map(against_the_nearer, self._seen.trials, self._seen.simulated))
         if found := faults(trials, self._names, simulation_gate(self._subject.target)):
+            self.is_wrong = True
             yield (
                 f"Against the simulated quantized graph, {'; '.join(found[:3])}.\n"
                 f"  That is beyond rounding: {self._subject.target} computes something else. Use another precision."

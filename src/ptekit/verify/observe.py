@@ -16,9 +16,11 @@ from ptekit.errors import CheckError, PtekitError, explained
 from ptekit.evidence import Evidence
 from ptekit.integer_io import IntegerIo
 from ptekit.isolation import Runner, running
+from ptekit.nodes import source_line
 from ptekit.precision import Precision
 from ptekit.progress import Progress
 from ptekit.report import CheckReport, Latency
+from ptekit.rewrites.sizes import dynamic_squeezes
 from ptekit.runtime.session import Session
 from ptekit.targets.base import Target
 from ptekit.tensors import Tensors
@@ -111,11 +113,20 @@ class Observations:
             if simulate:
                 self.simulated_scores.add(sample, expected, self.simulated[-1] if is_kept else simulate(sample.inputs))
 
+    def _rank_advice(self) -> str:
+        for node, _ in dynamic_squeezes(self.subject.captured.graph.module.graph):
+            return (
+                f".\n  A program's ranks are fixed, but squeeze drops a dynamic size of 1, at {source_line(node)}\n"
+                "  Name the axis to drop, as in squeeze(-1), or start the range at 2."
+            )
+        return ""
+
     def _try_file(self, name: str, inputs: Tensors, expected: Tensors, *, keep: bool) -> Tensors:
         try:
             with explained("the graph does not run"):
                 actual = self._run(inputs)
             fault = mismatch(name, expected, actual, self._names)
+            fault = fault and fault + self._rank_advice()
         except PtekitError as error:
             fault = f"On {name}, {error}"
         if fault:

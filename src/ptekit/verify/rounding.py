@@ -14,8 +14,10 @@ from ptekit.capture.graph import Graph
 from ptekit.isolation import borrowed, running
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Trial, powers
+from ptekit.verify.ties import with_other_ties
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
+_DISTURBANCE = 1024
 
 
 def with_rounding_loss(trials: Sequence[Trial], graph: Graph) -> list[Trial]:
@@ -33,11 +35,13 @@ def with_rounding_loss(trials: Sequence[Trial], graph: Graph) -> list[Trial]:
     try:
         with borrowed(graph.module):
             wide = [_InFloat64(graph.module).run(*fresh_copies(trial.inputs)) for trial in trials]
+        with borrowed(graph.module):
+            shaken = [_Shaken(graph.module).run(*fresh_copies(trial.inputs)) for trial in trials]
     except RuntimeError:
         return list(trials)  # An operator has no float64 kernel, so nothing is excused.
     return [
-        replace(trial, tolerated=tuple(map(_shifted, trial.expected, rounded, exact)))
-        for trial, rounded, exact in zip(trials, narrow, wide, strict=True)
+        replace(trial, tolerated=tuple(map(_shifted, trial.expected, *runs)))
+        for trial, *runs in zip(trials, narrow, wide, shaken, strict=True)
     ]
 
 
@@ -46,16 +50,41 @@ def _run(graph: Graph, trials: Sequence[Trial]) -> list[Tensors]:
         return [run(trial.inputs) for trial in trials]
 
 
-def _shifted(expected: Tensor, rounded: Tensor, exact: Tensor) -> Tensor:
+def _shifted(expected: Tensor, rounded: Tensor, exact: Tensor, shaken: Tensor) -> Tensor:
     if not expected.shape == rounded.shape == exact.shape or expected.is_complex():
         return expected
-    return (
-        expected + (exact - rounded) if expected.is_floating_point() else torch.where(exact == rounded, expected, exact)
-    )
+    if not expected.is_floating_point():
+        return torch.where(exact == rounded, expected, exact)
+    # Some operators mean something else in float64. A gap that no small disturbance comes near is not rounding.
+    is_rounding = shaken.shape != rounded.shape or powers(rounded, exact)[1].sum() <= powers(rounded, shaken)[1].sum()
+    return expected + (exact - rounded) if is_rounding else expected
+
+
+class _Shaken(fx.Interpreter):
+    """Disturbs every operand by much more than rounding would."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is not torch.ops.aten.copy_.default:
+            args = map_aggregate(args, self._disturbed)
+        return super().call_function(target, args, kwargs)
+
+    def _disturbed(self, value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.is_floating_point():
+            return value
+        noise = torch.empty(value.shape, dtype=value.dtype).uniform_(-1, 1, generator=self._generator)
+        return value + value.nan_to_num(0, 0, 0) * noise * min(_DISTURBANCE * torch.finfo(value.dtype).eps, 0.05)
 
 
 class _InFloat64(fx.Interpreter):
     """Widens each weight as it is used, so that memory does not triple."""
+
+    def run_node(self, n: fx.Node) -> Any:
+        first = self.env.get(n.all_input_nodes[0]) if n.all_input_nodes else None
+        return with_other_ties(n, first, super().run_node(n))
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is not torch.ops.aten.copy_.default:

@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import map_aggregate
 
 from ptekit.capture.graph import Graph
 from ptekit.nodes import is_conversion, is_layer, operator_name
 from ptekit.precision import Precision
-from ptekit.rewrites.editing import constant_value, value_of
+from ptekit.rewrites.editing import constant_value
+from ptekit.rewrites.sizes import fixed_ranks
 from ptekit.targets.base import Target
-from ptekit.upstream.torch_internals import named_arguments
 
 _PRODUCTS = ("aten::mm", "aten::bmm", "aten::matmul", "aten::addmm", "aten::baddbmm", "aten::einsum")
 _TF32_BITS = -(1 << 13)
@@ -23,7 +22,7 @@ _TF32_BITS = -(1 << 13)
 
 def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
     graph = graph.fork()
-    _fix_ranks(graph.module)
+    fixed_ranks(graph.module)
     if precision in target.relaxed.values():
         return _Interpreted(graph.module, _AllInFloat16)
     if precision.is_narrow_float:
@@ -38,18 +37,6 @@ def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
             node.op, node.target, node.args, node.kwargs = "get_attr", name, (), {}
     graph.module.graph.eliminate_dead_code()
     return graph.fork().module
-
-
-def _fix_ranks(module: fx.GraphModule) -> None:
-    """PyTorch squeezes a dynamic axis whenever its size is 1. A compiled program never does."""
-    for node in module.graph.nodes:
-        if operator_name(node) == "aten::squeeze":
-            shape = value_of(node.args[0]).shape
-            named = named_arguments(node).get("dim", range(len(shape)))
-            axes = [axis for axis in ([named] if isinstance(named, int) else named) if shape]
-            fixed = [axis for axis in axes if statically_known_true(shape[axis] == 1)]
-            node.target, node.args, node.kwargs = torch.ops.aten.squeeze.dims, (node.args[0], fixed), {}
-    module.recompile()
 
 
 class _Interpreted(nn.Module):

@@ -13,7 +13,7 @@ from ptekit.binary import WEIGHTS_SUFFIX, Binary, FindWeights
 from ptekit.errors import PtekitError, UsageError
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
-from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
+from ptekit.targets.base import AFTER_ATTENTION, FOLDING, Target
 from ptekit.targets.cuda.architectures import ARCHITECTURES
 from ptekit.targets.cuda.gpu import find_gpu
 from ptekit.targets.cuda.toolchain import missing_toolchain
@@ -94,7 +94,7 @@ class Cuda(Target):
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
         attention = "fused_attention" if precision is Precision.BF16 else "batched_attention"
-        return (*COMMON_REWRITES, attention, "dense_convolution", *AFTER_ATTENTION, *_NARROWING.get(precision, ()))
+        return (*FOLDING, attention, "dense_convolution", *AFTER_ATTENTION, *_NARROWING.get(precision, ()))
 
     def flow(self, program: ExportedProgram, options: LowerOptions) -> AbstractContextManager[Flow]:
         from ptekit.upstream.cuda.flow import cuda_flow

@@ -1,0 +1,66 @@
+"""Remainders, running products and norms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ptekit.upstream.torch_internals import largest
+
+aten = torch.ops.aten
+
+
+def remainder(x: Tensor, other: Tensor | int | float) -> Any:
+    """For integers the runtime gives the sign of the dividend, and Python that of the divisor."""
+    rest = torch.fmod(x, other)
+    if rest.is_floating_point():
+        return NotImplemented
+    divisor = torch.zeros_like(rest) + other
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+def _scan(x: Tensor, dim: int, join: Callable[[Tensor, Tensor], Tensor], neutral: float) -> Tensor:
+    """Each step doubles the span that an element has taken in."""
+    x, span = x.movedim(dim, -1), 1
+    while span < largest(x.shape[-1]):
+        x = join(x, torch.nn.functional.pad(x, (span, 0), value=neutral)[..., :-span])
+        span *= 2
+    return x.movedim(-1, dim)
+
+
+def cumprod(x: Tensor, dim: int, dtype: torch.dtype | None) -> Tensor:
+    return _scan(x.to(dtype or (x.dtype if x.is_floating_point() else torch.long)), dim, torch.mul, 1)
+
+
+def cummax(x: Tensor, dim: int) -> Any:
+    if x.is_floating_point():
+        values, indices = (-x).cummin(dim)
+        return -values, indices
+    values, indices = (~x).cummin(dim)
+    return ~values, indices
+
+
+def group_norm(x: Tensor, num_groups: int, **others: Any) -> Tensor:
+    """The runtime takes the mean's square from the mean square, which leaves nothing where the mean is large."""
+    groups = x.reshape(x.shape[0], num_groups, -1)
+    return aten.group_norm((groups - groups.mean(2, keepdim=True)).reshape(x.shape), num_groups, **others)  # type: ignore[no-any-return]
+
+
+def instance_norm(x: Tensor, use_input_stats: bool, **others: Any) -> Any:
+    if not use_input_stats or others["running_mean"] is not None:
+        return NotImplemented
+    return aten.instance_norm(x - x.mean(list(range(2, x.ndim)), keepdim=True), use_input_stats=True, **others)
+
+
+EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    aten.remainder.Scalar: remainder,
+    aten.remainder.Tensor: remainder,
+    aten.cumprod.default: cumprod,
+    aten.cummax.default: cummax,
+    aten.logcumsumexp.default: lambda x, dim: _scan(x, dim, torch.logaddexp, -torch.inf),
+    aten.group_norm.default: group_norm,
+    aten.instance_norm.default: instance_norm,
+}

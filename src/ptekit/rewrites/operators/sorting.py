@@ -1,0 +1,58 @@
+"""Sorting and its relatives, from `topk`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    """Always stable: a second pass puts each run of equal values in order of position."""
+    size = x.shape[dim]
+    keys = x.to(torch.uint8) if x.dtype == torch.bool else x
+    values, indices = (own.movedim(dim, -1) for own in keys.topk(size, dim, largest=descending))
+    before = torch.cat([values[..., :1], values], -1)[..., :-1]
+    differs = (values != before) & ~(values.isnan() & before.isnan())
+    order = (differs.long().cumsum(-1) * size + indices).topk(size, largest=False)[1]
+    return values.to(x.dtype).movedim(-1, dim), indices.gather(-1, order).movedim(-1, dim)
+
+
+def kth_value(x: Tensor, k: int, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values, indices = (own.select(dim, k - 1) for own in sort(x, dim))
+    return (values.unsqueeze(dim), indices.unsqueeze(dim)) if keepdim else (values, indices)
+
+
+def median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The lower of two middle values, or the first NaN."""
+    values, indices = kth_value(x, (x.shape[dim] + 1) // 2, dim, keepdim)
+    if not x.is_floating_point():
+        return values, indices
+    has_nan, first_nan = x.isnan().any(dim, keepdim), x.isnan().to(torch.uint8).argmax(dim, keepdim)
+    return values.masked_fill(has_nan, torch.nan), torch.where(has_nan, first_nan, indices)
+
+
+def search_sorted(
+    sorted_sequence: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None = None, **_: Any
+) -> Tensor:
+    """Count the boundaries below each value, in any order."""
+    boundaries = sorted_sequence if sorted_sequence.ndim == 1 else sorted_sequence.unsqueeze(-2)
+    is_past = boundaries > x.unsqueeze(-1) if right or side == "right" else boundaries >= x.unsqueeze(-1)
+    return is_past.logical_not().long().sum(-1).to(torch.int32 if out_int32 else torch.int64)
+
+
+EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    aten.sort.default: sort,
+    aten.sort.stable: sort,
+    aten.argsort.default: lambda **arguments: sort(**arguments)[1],
+    aten.argsort.stable: lambda **arguments: sort(**arguments)[1],
+    aten.msort.default: lambda x: sort(x, 0)[0],
+    aten.kthvalue.default: kth_value,
+    aten.median.dim: median,
+    aten.median.default: lambda x: median(x.flatten(), 0, False)[0],
+    aten.searchsorted.Tensor: search_sorted,
+}

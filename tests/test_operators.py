@@ -1,0 +1,147 @@
+"""Operators that the stock runtime lacks or gets wrong: each equivalent equals eager, and runs."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Function, captured, on_stock_runtime
+from torch import nn
+from torch.nn import functional as F
+
+import ptekit
+from ptekit.nodes import operator_name
+from ptekit.rewrites import rewrite
+from ptekit.tensors import tensors_in
+
+quick = settings(max_examples=15)
+
+
+def assert_replaced(function, *inputs, gone, name="runtime_operators"):
+    graph = rewrite(captured(Function(function), *inputs).graph, [name])
+    assert not {operator_name(node) for node in graph.module.graph.nodes} & {f"aten::{own}" for own in gone.split()}
+    torch.testing.assert_close(graph.module(*inputs), tensors_in(function(*inputs)), equal_nan=True)
+
+
+@st.composite
+def with_ties(draw, rank):
+    """Few distinct values, so that ties are common."""
+    shape = draw(st.lists(st.integers(1, 7), min_size=rank, max_size=rank))
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(draw(st.integers(0, 99)))).float()
+
+
+@quick
+@given(x=with_ties(3), dim=st.integers(-3, 2), descending=st.booleans(), has_nan=st.booleans())
+def test_sorting_and_its_relatives(x, dim, descending, has_nan):
+    def relatives(x):
+        return (
+            x.sort(dim=dim, descending=descending, stable=True),
+            x.argsort(stable=True),
+            x.median(dim),
+            x.median(),
+            x.kthvalue(1, dim, True)[0],
+        )
+
+    assert_replaced(relatives, x.masked_fill(x == 3, torch.nan) if has_nan else x, gone="sort argsort median kthvalue")
+
+
+@quick
+@given(x=with_ties(5), sizes=st.tuples(*[st.integers(1, 5)] * 3))
+def test_adaptive_pooling(x, sizes):
+    def pools(x):
+        maxima = F.adaptive_max_pool3d(x, sizes, True), F.adaptive_max_pool2d(x[0], sizes[1:], True)
+        return *maxima, F.adaptive_max_pool1d(x[0, 0], sizes[0], True), F.adaptive_avg_pool3d(x[0], sizes)
+
+    assert_replaced(pools, x, gone="adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d adaptive_avg_pool3d")
+
+
+@quick
+@given(
+    kernel=st.tuples(*[st.integers(2, 3)] * 3),
+    stride=st.sampled_from([None, 1, (2, 1, 3)]),
+    padding=st.integers(0, 1),
+    ceil_mode=st.booleans(),
+    counts_padding=st.booleans(),
+    divisor=st.sampled_from([None, 5]),
+)
+def test_pooling_in_three_dimensions(kernel, stride, padding, ceil_mode, counts_padding, divisor):
+    def pools(x):
+        maxima = [F.max_pool3d(x, kernel, stride, padding, (2, 1, 2), ceil_mode, indices) for indices in (False, True)]
+        return maxima, F.avg_pool3d(x[0], kernel, stride, padding, ceil_mode, counts_padding, divisor)
+
+    assert_replaced(
+        pools, torch.randint(0, 9, (2, 2, 6, 5, 7)).float(), gone="max_pool3d max_pool3d_with_indices avg_pool3d"
+    )
+
+
+@quick
+@given(
+    x=with_ties(2),
+    dim=st.integers(-2, 1),
+    reduce=st.sampled_from(["sum", "mean", "prod", "amax", "amin"]),
+    include_self=st.booleans(),
+)
+def test_scatters_that_reduce(x, dim, reduce, include_self):
+    index = torch.randint(0, x.shape[dim], (max(x.shape[0] - 1, 1), x.shape[1]))
+    scatter = lambda x, index, src: x.scatter_reduce(dim, index, src, reduce, include_self=include_self)  # noqa: E731
+    assert_replaced(scatter, x, index, torch.randn(8, 8), gone="scatter_reduce")
+
+
+@quick
+@given(mode=st.sampled_from(["sum", "mean", "max"]), has_last=st.booleans(), padding=st.sampled_from([None, 2]))
+def test_embedding_bags(mode, has_last, padding):
+    def bags(ids, offsets, table, weights):
+        options = {"mode": mode, "padding_idx": padding}
+        weights = weights if mode == "sum" else None
+        ragged = F.embedding_bag(
+            ids, table, offsets, per_sample_weights=weights, include_last_offset=has_last, **options
+        )
+        return ragged, F.embedding_bag(ids.reshape(2, 4), table, **options)
+
+    offsets = torch.tensor([0, 3, 3, 4, 8])
+    assert_replaced(bags, torch.randint(0, 5, (8,)), offsets, torch.randn(5, 3), torch.randn(8), gone="embedding_bag")
+
+
+@quick
+@given(x=with_ties(2), dim=st.integers(-2, 1), divisor=st.sampled_from([-3, 2, 5]))
+def test_running_products_and_remainders(x, dim, divisor):
+    def all_of_them(x, n):
+        searches = [torch.searchsorted(torch.arange(-2.0, 2), x, right=right) for right in (False, True)]
+        return x.cumprod(dim), n.cumprod(dim), x.cummax(dim), n.cummax(dim), x.logcumsumexp(dim), n % divisor, searches
+
+    assert_replaced(all_of_them, x, x.long(), gone="cumprod cummax logcumsumexp remainder searchsorted")
+
+
+@given(bounds=st.lists(st.sampled_from([(0, 6), (0, None), (-1, 1), (None, 2), (-5, 0.5)]), min_size=2, max_size=3))
+@quick
+def test_a_clamp_of_a_clamp_is_one(bounds):
+    def clamps(x):
+        for low, high in bounds:
+            x = x.relu() if (low, high) == (0, None) else x.clamp(low, high)
+        return x
+
+    x = 9 * torch.randn(40)
+    graph = rewrite(captured(Function(clamps), x).graph, ["merge_clamps"])
+    assert sum(node.op == "call_function" for node in graph.module.graph.nodes) == 1
+    torch.testing.assert_close(graph.module(x)[0], clamps(x))
+
+
+def test_they_all_run_at_any_length_with_no_repair():
+    def everything(x, ids, bag, norm):
+        volume = x.reshape(-1, 2, 2, 4).transpose(0, 1)[None]
+        pools = F.adaptive_max_pool3d(volume, 2), F.avg_pool3d(volume, 2), F.adaptive_avg_pool1d(x.t()[None], 3)
+        scaled = x * x.shape[0] ** -0.5 + norm(x.t()[None] + 1000)[0].t()
+        return *x.round().sort(0), x.median(1)[0], x.cumprod(0), *pools, scaled, bag(ids[None]), (ids - 3) % 4
+
+    module = Function(everything, bag=nn.EmbeddingBag(7, 3, mode="max"), norm=nn.GroupNorm(2, 16))
+    inputs = torch.randn(6, 16), torch.randint(0, 7, (5,))
+    program = ptekit.export(module, inputs, shapes=["4..20x16", "5"])
+    assert not (program.plan.decompose or program.plan.keep_on_cpu)
+    x = torch.randn(13, 16)
+    torch.testing.assert_close(
+        on_stock_runtime(program, x, inputs[1]), list(module(x, inputs[1])), atol=1e-3, rtol=1e-3
+    )
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(1, 2), nn.InstanceNorm1d(2)])
+def test_a_norm_of_values_far_from_zero(norm):
+    assert not ptekit.export(norm, (torch.randn(1, 2, 200) + 2000,)).plan.decompose
