@@ -41,7 +41,7 @@ def watch_guards(program: ExportedProgram, axes: Sequence[DynamicAxis]) -> Calla
             if any(_value(size, known_sizes) in (0, 1) for size in inner):
                 continue
             for guard in assumed:
-                if _value(guard, known_sizes) is False:
+                if _value(guard, known_sizes) not in (None, True):
                     axis = next(axis for axis in traced if traced[axis].free_symbols & guard.free_symbols)
                     raise CompilerFaultError(
                         f"the compiled code would not hold when axis {axis.axis} of {axis.name} is {sizes[axis]}.\n"
