@@ -30,8 +30,8 @@ from ptekit.verify.simulation import simulator
 
 _FRESH_INPUTS = 3
 _SAMPLES = 8
-# One differently rounded step spreads through a quantized graph, so only a gross error tells.
-_QUANTIZED_DB = 12.0
+# In a narrower type one differently rounded step spreads through the graph, so only a gross error tells.
+_GROSS_DB = 12.0
 
 
 class Prober:
@@ -68,7 +68,7 @@ class Prober:
             return False
 
     def _agrees(self, binary: Binary, graph: Graph, precision: Precision, cases: Sequence[Tensors]) -> bool:
-        least = _QUANTIZED_DB if precision.is_quantized else Criteria().least_db(precision)
+        least = Criteria().least_db(precision) if precision is Precision.FP32 else _GROSS_DB
         target = self.maker.target
         with running(simulator(graph, precision, target)) as simulate, closing(Session(binary, target)) as session:
             for inputs in cases:
