@@ -136,6 +136,10 @@ def reasons(report):
     return {op.operator: op.reason for op in report.delegation.on_cpu}
 
 
+def without_repair():
+    return patch("ptekit.repair.MOST_REPAIRS", 0)
+
+
 def needs(target):
     return pytest.mark.skipif(bool(target.missing_tools()), reason=target.missing_tools() or "")
 

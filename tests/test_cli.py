@@ -89,7 +89,7 @@ def test_an_interrupted_export_leaves_the_old_file(tmp_path):
 
 
 def run(file, *inputs, output=None):
-    return run_file(file, list(map(str, inputs)), None, 1, output, verbose=False)
+    return run_file(file, None, list(map(str, inputs)), None, 1, output, verbose=False)
 
 
 def test_run_names_the_class_of_each_picture_and_keeps_labels_as_text(photos, tmp_path):

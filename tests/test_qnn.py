@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from support import Function, colour_classifier, convnet, mlp, needs, reasons, sqnr_db
+from support import Function, colour_classifier, convnet, mlp, needs, reasons, sqnr_db, without_repair
 from torch import nn
 from torch.export import Dim
 
@@ -121,7 +121,7 @@ def test_a_bias_beside_tiny_weights_fits_as_it_still_does_not_in_stock(precision
     layer.weight.data[:4] *= 1e-5
     layer.bias.data[:4] = 2
     assert db(export(layer, (2, 32), precision)) > least_db
-    with patch("ptekit.quantize.make_room_for_biases"), pytest.raises(ptekit.CheckError):
+    with patch("ptekit.quantize.make_room_for_biases"), without_repair(), pytest.raises(ptekit.CheckError):
         export(layer, (2, 32), precision, quantizer=stock_quantizer(f"use_{dtype}"))
 
 

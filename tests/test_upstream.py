@@ -9,7 +9,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from support import Function, StockLayouts, StockPartitioner, convnet, mlp, needs, with_cuda_toolchain
+from support import Function, StockLayouts, StockPartitioner, convnet, mlp, needs, with_cuda_toolchain, without_repair
 from torch import nn
 from torch.export import Dim
 
@@ -97,7 +97,7 @@ def test_xnnpacks_quantized_mean_still_goes_wrong_when_the_batch_grows():
     )
     options = {"dynamic_shapes": ({0: Dim("n", max=8)},), "precision": "int8", "data": data}
     try:
-        with pytest.raises(ptekit.CheckError):
+        with without_repair(), pytest.raises(ptekit.CheckError):
             ptekit.export(module, (data[0],), target=StockPartitioner(), **options)
     finally:
         shared_worker().stop()  # Its memory may be damaged.
