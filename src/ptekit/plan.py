@@ -64,7 +64,8 @@ class Plan(Schema):
 
     def with_remedy(self, remedy: Remedy, sources: Mapping[NodeRef, str | None], reason: Reason) -> Plan:
         listed: tuple[KeptNode, ...] = getattr(self, remedy)
-        new = [ref for ref in sources if ref not in {kept.ref for kept in listed}]
+        known = {kept.ref for kept in listed}
+        new = [ref for ref in sources if ref not in known]
         added = (KeptNode(**ref.model_dump(), reason=reason, source=sources[ref]) for ref in new)
         return self.model_copy(update={remedy: (*listed, *added)})
 

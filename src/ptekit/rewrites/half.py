@@ -32,19 +32,19 @@ _EITHER = (
 
 
 def to_half(module: fx.GraphModule) -> None:
-    _narrow(module, torch.float16, _NARROW, _EITHER)
+    _narrow(module, torch.float16, _NARROW)
 
 
 def to_bfloat16(module: fx.GraphModule) -> None:
-    _narrow(module, torch.bfloat16, (*_NARROW, aten.scaled_dot_product_attention), _EITHER)
+    _narrow(module, torch.bfloat16, (*_NARROW, aten.scaled_dot_product_attention))
 
 
-def _narrow(module: fx.GraphModule, narrow: torch.dtype, always: Kinds, following: Kinds) -> None:
+def _narrow(module: fx.GraphModule, narrow: torch.dtype, always: Kinds) -> None:
     narrowed: set[fx.Node] = set()
     casts: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
     for node in list(module.graph.nodes):
         sources = [x for x in node.all_input_nodes if x in narrowed or _is_float32(x.meta.get("val"))]
-        is_narrow = _runs_narrow(module, node, sources, narrowed, narrow, always, following)
+        is_narrow = _runs_narrow(module, node, sources, narrowed, narrow, always)
         dtype = narrow if is_narrow else torch.float32
         for source in sources:
             if value_of(source).dtype != dtype:
@@ -67,7 +67,6 @@ def _runs_narrow(
     narrowed: set[fx.Node],
     narrow: torch.dtype,
     always: Kinds,
-    following: Kinds,
 ) -> bool:
     if not is_aten(node) or not _is_float32(node.meta.get("val")):
         return False
@@ -77,7 +76,7 @@ def _runs_narrow(
         return False
     kind = node.target.overloadpacket  # type: ignore[union-attr]
     computed = set(sources) - constants.keys()
-    return kind in always or (kind in following and bool(computed) and computed <= narrowed)
+    return kind in always or (kind in _EITHER and bool(computed) and computed <= narrowed)
 
 
 def _cast(module: fx.GraphModule, source: fx.Node, dtype: torch.dtype, before: fx.Node) -> fx.Node:

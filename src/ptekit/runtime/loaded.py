@@ -12,7 +12,7 @@ from ptekit.files import PathLike, read_bytes
 from ptekit.program import Program, companion_path
 from ptekit.runtime.method import LoadedMethod
 from ptekit.runtime.pte_file import read_methods
-from ptekit.targets import target_for_backends
+from ptekit.targets import require_tools, target_for_backends
 
 
 def load(source: PathLike | Program | bytes | bytearray, *, data_path: PathLike | None = None) -> LoadedProgram:
@@ -50,6 +50,7 @@ class LoadedProgram:
         self._origin = origin
         self._target = target_for_backends({delegate.backend for x in listed for delegate in x.delegates})
         self.binary = self._target.binary(pte, origin, find_weights)
+        require_tools(self._target)
         self._methods: dict[str, LoadedMethod] = {}
         if FORWARD in self.method_names:
             self.method()  # So that a damaged file is refused now.

@@ -148,8 +148,6 @@ class Target(ABC):
         """Gather what a saved program needs in order to run, or refuse it if it cannot run on this host."""
         if not self.evidence().is_of_the_file:
             raise PtekitError(f"{origin} runs only on a {self} chip, and nothing on this host emulates one.")
-        if missing := self.missing_tools():
-            raise PtekitError(f"{self} cannot be used here: {missing}")
         return Binary(pte)
 
     def open(self, binary: Binary, method: str) -> Forward:
