@@ -40,6 +40,24 @@ def test_every_convolution_becomes_a_dense_one_with_the_same_result(axes, is_tra
         assert set(named_arguments(node)["dilation"]) == {1} and named_arguments(node)["groups"] < 4
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "weight"),
+    [
+        (7, 2, 3, (8, 16, 4, 4)),
+        (16, 16, 0, (8, 768, 1, 1)),
+        ((3, 5), (2, 3), 1, (8, 32, 2, 2)),
+        (1, 2, 0, (8, 3, 1, 1)),
+    ],
+)
+def test_a_stride_over_few_channels_fills_the_tiles_at_any_batch(kernel, stride, padding, weight):
+    layer, sizes = nn.Conv2d(3, 8, kernel, stride, padding), ({0: Dim("batch", max=5)},)
+    graph = captured(layer, torch.randn(2, 3, 37, 32), dynamic_shapes=sizes).graph
+    graph = rewrite(graph, ["dense_convolution", "fold_constants"])
+    assert [node.args[1].meta["val"].shape for node in nodes_of(graph, "aten::conv")] == [weight]
+    x = torch.randn(5, 3, 37, 32)
+    torch.testing.assert_close(graph.export().module()(x)[0], layer(x))
+
+
 def test_a_dilated_convolution_keeps_its_dynamic_sizes():
     layer = nn.Sequential(nn.Conv2d(2, 4, 3, stride=2, dilation=2), nn.ConvTranspose2d(4, 2, 3, stride=2, dilation=3))
     sizes = ({2: Dim.DYNAMIC(min=12, max=40), 3: Dim.DYNAMIC(min=12, max=40)},)

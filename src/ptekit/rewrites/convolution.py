@@ -1,6 +1,7 @@
 """Write every convolution in a form that a GPU's tiled kernels have and are good at: dense, in two or three dimensions.
 
-They have no dilation. And they multiply tiles of at least 16 channels by 16, of which a depthwise layer fills one.
+They have no dilation. And they multiply tiles of at least 16 channels by 16, of which a depthwise layer fills one and a
+picture three.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ _TRANSPOSED = (aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose
 _KINDS = (aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, *_TRANSPOSED)
 # Each tap of a depthwise layer adds a few nodes to the graph.
 MOST_DEPTHWISE_TAPS = 49
+_TILE_CHANNELS = 16
 
 
 def dense_convolution(module: fx.GraphModule) -> None:
@@ -36,12 +38,23 @@ def dense_convolution(module: fx.GraphModule) -> None:
         if fx.map_arg(settings, lambda _: None) != settings or not all(isinstance(x, int) for x in weight.shape):
             continue  # They are computed as the model runs.
         is_plain = node.target in (aten.conv2d.default, aten.conv3d.default) and set(own["dilation"]) == {1}
-        if not is_plain or _is_depthwise(weight, own["groups"]):
+        is_thin = _is_thin(value_of(own["input"]), weight, own["stride"], own["groups"])
+        if not is_plain or is_thin or _is_depthwise(weight, own["groups"]):
             replace_with(node, _convolve, own)
 
 
 def _is_depthwise(weight: Tensor, groups: int) -> bool:
     return 1 < groups == len(weight) and weight.shape[1] == 1 and math.prod(weight.shape[2:]) <= MOST_DEPTHWISE_TAPS
+
+
+def _is_thin(x: Tensor, weight: Tensor, stride: Sequence[int], groups: int) -> bool:
+    """Whether it has too few channels for a tile, and a stride that can make more. That takes sizes that are fixed."""
+    kernel = weight.shape[2:]
+    is_fixed = all(isinstance(size, int) for size in x.shape[-len(kernel) :])
+    skips_nothing = all(step <= size for step, size in zip(itertools.cycle(stride), kernel))
+    return (
+        groups == 1 and weight.shape[1] < _TILE_CHANNELS and max(stride, default=1) > 1 and skips_nothing and is_fixed
+    )
 
 
 def _convolve(
@@ -70,6 +83,8 @@ def _convolve(
         return _weighted_sum(_taps(_padded(input, margins), kernel, stride, dilation), weight, bias)
     if any(span >= size for span, size in zip(reach, kernel, strict=True)):
         return _over_taps(_taps(_padded(input, margins), kernel, stride, dilation), weight, bias, groups)
+    if _is_thin(input, weight, stride, groups):
+        return _over_blocks(input, weight, bias, stride, margins)
     if all(before == after >= 0 for before, after in margins):
         return _dense(input, weight, bias, stride, [before for before, _ in margins], groups)
     return _dense(_padded(input, margins), weight, bias, stride, [0] * len(kernel), groups)
@@ -124,3 +139,23 @@ def _over_taps(taps: Sequence[Tensor], weight: Tensor, bias: Tensor | None, grou
     axes = weight.ndim - 2
     mixer = weight.flatten(2).transpose(1, 2).reshape(len(weight), -1, *[1] * axes)
     return _dense(channels, mixer, bias, [1] * axes, [0] * axes, groups)
+
+
+def _over_blocks(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], margins: Sequence[tuple[int, int]]
+) -> Tensor:
+    """Make each stride's block of pixels one pixel of more channels. Patches that do not overlap become a product."""
+    whole_blocks, kernel_margins = [], []
+    for size, span, step, (before, after) in zip(x.shape[2:], weight.shape[2:], stride, margins, strict=True):
+        extra = -span % step
+        whole_blocks.append((before, after + extra - (size + before + after - span) % step))
+        kernel_margins.append((0, extra))
+    x, weight = _blocks(_padded(x, whole_blocks), stride), _blocks(_padded(weight, kernel_margins), stride)
+    return _dense(x, weight, bias, [1] * len(stride), [0] * len(stride), 1)
+
+
+def _blocks(x: Tensor, stride: Sequence[int]) -> Tensor:
+    split = [part for size, step in zip(x.shape[2:], stride, strict=True) for part in (size // step, step)]
+    x = x.reshape(*x.shape[:2], *split)
+    x = x.permute(0, *range(2, x.ndim, 2), 1, *range(3, x.ndim, 2)).flatten(1 + len(stride))
+    return _padded(x, [(0, -x.shape[-1] % _TILE_CHANNELS)]).movedim(-1, 1)
