@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Attention, Codec, Dilated, Function, program_of, reasons
+from support import Attention, Codec, Dilated, Function, program_of, reasons, sqnr_db
 from torch import nn
 
 import ptekit
@@ -186,6 +186,27 @@ class TestWithAGpu:
         log = rig.take_log()
         assert report.evidence == "ran" and not report.delegation.on_cpu and 45 < report.check.outputs[0].sqnr_db < 100
         assert any("sdpa" in name for name in log) == is_fused and "replay" not in log
+
+    def test_queries_keys_and_values_take_one_launch(self, rig):
+        def attend(x, **layers):
+            heads = (layer(x).unflatten(-1, (-1, 16)).transpose(1, 2) for layer in layers.values())
+            return nn.functional.scaled_dot_product_attention(*heads, enable_gqa=True)
+
+        module = Function(attend, query=nn.Linear(32, 64), key=nn.Linear(32, 32), value=nn.Linear(32, 32))
+        options = {"shapes": "2x2..20x32", "target": rig.target(), "precision": "bf16"}
+        loaded = ptekit.load(ptekit.export(module, (torch.randn(2, 9, 32),), **options))
+        rig.take_log()
+        assert sqnr_db(module(x := torch.randn(2, 17, 32)), loaded(x)) > 35
+        assert sum(name.startswith("triton_tem") for name in rig.take_log()) == 1
+
+    def test_a_strided_stem_and_global_pooling_convert_no_weight(self, rig):
+        """The stem's result is channels-last, and pooling that ends in `as_strided`."""
+        layers = nn.Conv2d(3, 16, 7, 2, 3), nn.ReLU(), nn.Conv2d(16, 16, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        module, x = nn.Sequential(*layers), torch.randn(2, 3, 13, 12)
+        program = ptekit.export(module, (x,), target=rig.target())
+        torch.testing.assert_close(ptekit.load(program)(x), module(x))
+        stored = map(bytes, read_weights(program.companions[".ptd"], "").values())
+        assert module[2].weight.detach().permute(0, 2, 3, 1).numpy().tobytes() in stored
 
     def test_methods_share_their_weights(self, rig):
         module = Codec()

@@ -28,6 +28,7 @@ _EITHER = (
     *(aten.sigmoid, aten.silu, aten.tanh, aten.max_pool2d, aten.avg_pool2d, aten.upsample_nearest2d),
     *(aten.reshape, aten.flatten, aten.permute, aten.transpose, aten.t, aten.squeeze, aten.unsqueeze, aten.expand),
     *(aten.cat, aten.slice, aten.select, aten.pad, aten.constant_pad_nd, aten.adaptive_avg_pool2d, aten.mean),
+    aten.unflatten,
 )
 
 

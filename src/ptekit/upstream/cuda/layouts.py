@@ -12,8 +12,11 @@ from torch._inductor import config as inductor
 from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ptekit.nodes import operator_name
+from ptekit.rewrites.editing import value_of
+from ptekit.upstream.cuda.projections import merge_projections
 
 aten = torch.ops.aten
 
@@ -40,9 +43,13 @@ _VIEWS = {
 
 
 def choose_layouts(module: fx.GraphModule) -> None:
-    if any(operator_name(node).startswith("aten::as_strided") for node in module.graph.nodes):
+    strided = [node for node in module.graph.nodes if operator_name(node).startswith("aten::as_strided")]
+    if not all(map(_changes_nothing, strided)):
         return  # Its result depends on the layout.
+    for node in strided:
+        node.target, node.args = aten.alias.default, node.args[:1]
     _restore_views(module)
+    merge_projections(module)
     _store_channels_last(module)
     _return_contiguous(module.graph)
     module.recompile()
@@ -72,6 +79,17 @@ def _follows_convolution(buffer: ir.ComputedBuffer) -> bool:
         V.graph.try_get_buffer(x.name) for x in accesses.reads if isinstance(x, MemoryDep) and x.index in written
     )
     return any(isinstance(x, ir.TemplateBuffer) and list(x.get_size()) == list(buffer.get_size()) for x in sources)
+
+
+def _changes_nothing(node: fx.Node) -> bool:
+    """Global pooling of a channels-last tensor ends in an `as_strided` that touches only its axes of size 1."""
+    if operator_name(node) not in ("aten::as_strided", "aten::as_strided_copy") or node.kwargs or len(node.args) != 3:
+        return False
+    x, sizes, strides = value_of(node.args)
+    return len(sizes) == x.ndim and all(
+        statically_known_true(size == own) and (statically_known_true(size == 1) or statically_known_true(step == gap))
+        for size, step, own, gap in zip(sizes, strides, x.shape, x.stride(), strict=True)
+    )
 
 
 def _restore_views(module: fx.GraphModule) -> None:
