@@ -22,6 +22,7 @@ TIMM = """test_byobnet test_convnext test_efficientnet test_efficientnet_gn test
 TEXT = """bert roberta distilbert albert electra deberta-v2 mpnet convbert roformer squeezebert gpt2 gpt_neox llama
     qwen2 gemma phi opt bloom"""
 VISION = "vit deit beit dinov2 swin segformer yolos"
+DETECTION = "detr conditional_detr table-transformer"
 AUDIO = "wav2vec2 hubert wavlm data2vec-audio sew"
 
 SMALL = {
@@ -69,6 +70,14 @@ def from_transformers(name, make_input):
     return Tensors(transformers.AutoModel.from_config(config), lambda result: result[0]), make_input(config)
 
 
+def detector(name):
+    backbone = transformers.ResNetConfig(depths=[1] * 4, hidden_sizes=[16] * 4, out_features=["stage4"])
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+    config = transformers.AutoConfig.for_model(name, backbone_config=backbone, **sizes)
+    module = transformers.AutoModelForObjectDetection.from_config(config)
+    return Tensors(module, lambda found: (found.logits, found.pred_boxes)), torch.randn(1, 3, 96, 96)
+
+
 def picture(config):
     size = getattr(config, "image_size", 64)
     return torch.randn(1, 3, *([size] * 2 if isinstance(size, int) else size))
@@ -85,6 +94,7 @@ def models():
         (TEXT, partial(from_transformers, make_input=lambda config: torch.randint(5, 99, (1, 16)))),
         (VISION, partial(from_transformers, make_input=picture)),
         (AUDIO, partial(from_transformers, make_input=lambda config: torch.randn(1, 8000))),
+        (DETECTION, detector),
         (TIMM, from_timm),
         (TORCHVISION, from_torchvision),
     ]

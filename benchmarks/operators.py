@@ -1,4 +1,4 @@
-"""Export every model of ExecuTorch's own operator suite that runs in eager, for XNNPACK, and count the right files."""
+"""Export every model of ExecuTorch's own operator suite that runs in eager, and count the right files."""
 
 import copy
 import importlib

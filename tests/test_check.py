@@ -202,12 +202,6 @@ class TestCheckingLater:
             ptekit.check(path, data="random")
 
 
-def test_randomness_is_not_taken_for_rounding():
-    model = Function(lambda x, linear: nn.functional.dropout(linear(x), 0.5), linear=nn.Linear(8, 8))
-    with pytest.raises(ptekit.CheckError, match="randomness"):
-        ptekit.export(model, (torch.randn(4, 8),))
-
-
 def test_quantized_boxes_do_not_hide_scores_that_round_to_zero():
     def head(x, linear):
         y = linear(x).sigmoid()

@@ -131,7 +131,7 @@ def test_derived_sizes_are_kept_in_step():
         ({"inpt": {0: N}}, "Nearest: input"),
         (({5: N},), "has 2 axes"),
         ((None, None), "2 entries"),
-        (({1: Dim("width", max=20)},), "cannot capture"),
+        (({1: Dim("width", max=20)},), "turns a dynamic size into a constant"),
     ],
 )
 def test_bad_dynamic_shapes_are_explained(dynamic_shapes, message):
@@ -239,7 +239,7 @@ def test_an_experts_quantizer_and_compile_specs_are_used():
         (nn.Linear(5, 5), {}, "does not run on its example"),
         (nn.Tanh(), {"precision": "int8-dynamic"}, "no operation"),
         (Function(lambda x: x if x.sum() > 0 else -x), {}, r"test_export.py:\d+"),
-        (Function(lambda x: x.mode()[0]), {"check": False}, "no kernel for aten::mode"),
+        (Function(lambda x: x.lgamma()), {"check": False}, "no kernel for aten::lgamma"),
         (Function(lambda x: None), {}, "returns no tensor"),
         (len, {}, "cannot export a builtin"),
     ],

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchvision
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Function, captured, on_stock_runtime
@@ -123,6 +124,98 @@ def test_a_clamp_of_a_clamp_is_one(bounds):
     graph = rewrite(captured(Function(clamps), x).graph, ["merge_clamps"])
     assert sum(node.op == "call_function" for node in graph.module.graph.nodes) == 1
     torch.testing.assert_close(graph.module(x)[0], clamps(x))
+
+
+@quick
+@given(x=with_ties(2), dim=st.integers(-2, 1), keepdim=st.booleans())
+def test_statistics_of_values(x, dim, keepdim):
+    def statistics(x, gappy):
+        counts = x.histc(5), x.histc(3, -1, 2), x.unique(True, True, True), x.unique_consecutive(True, True)
+        return x.mode(dim, keepdim)[0], gappy.nanmedian(dim, keepdim)[0], *counts, x.nonzero(), x.quantile(0.3, dim)
+
+    gone = "mode nanmedian histc _unique2 unique_consecutive nonzero quantile sort"
+    assert_replaced(statistics, x, x.masked_fill(x == 2, torch.nan), gone=gone)
+
+
+def test_elementwise_functions_at_special_values():
+    def functions(x, y, n):
+        return x.hypot(y), x.fmax(y), x.fmin(y), x.copysign(y.nan_to_num()), x.exp2(), x.angle(), n >> 1, n << 2
+
+    x, y = torch.cartesian_prod(*[torch.tensor([0.0, -0.0, 1.5, -2, 1e30, 1e-30, torch.nan])] * 2).t().contiguous()
+    assert_replaced(functions, x, y, torch.arange(-4, 4), gone="hypot fmax fmin copysign exp2 angle __rshift__")
+
+
+@settings(max_examples=6)
+@given(size=st.integers(1, 4), batch=st.sampled_from([(), (3,)]))
+def test_small_matrices(size, batch):
+    def algebra(a, b):
+        square = a @ a.mT + torch.eye(size)
+        return a.inverse(), a.det(), torch.linalg.solve(a, b), torch.linalg.cholesky(square, upper=size == 3)
+
+    # The large entries lie off the diagonal, so rows must be swapped.
+    a = (0.3 * torch.randn(*batch, size, size) + 2 * torch.eye(size).roll(1, 0)).double()
+    assert_replaced(algebra, a, torch.randn(*batch, size, 2).double(), gone="inverse det linalg_solve linalg_cholesky")
+
+
+@settings(max_examples=8)
+@given(
+    shape=st.tuples(st.integers(2, 7), st.integers(2, 8)),
+    length=st.integers(2, 9),
+    dim=st.integers(-2, 1),
+    norm=st.sampled_from(["forward", "backward", "ortho"]),
+)
+def test_fourier_transforms(shape, length, dim, norm):
+    def transforms(x, y):
+        z = torch.complex(x, y)
+        results = torch.fft.ifft(z, length, dim, norm), torch.fft.fft2(x, norm=norm), torch.fft.rfft2(x)
+        return *map(torch.view_as_real, results), torch.fft.irfft(z, length, dim, norm), torch.fft.irfft2(z)
+
+    assert_replaced(transforms, torch.randn(shape), torch.randn(shape), gone="complex fft_ifft _fft_c2c _fft_c2r")
+
+
+def test_complex_numbers_run_on_the_stock_runtime():
+    def everything(audio, z, window, weight):
+        spectrum = torch.stft(audio, 16, 4, window=window, return_complex=True)
+        mixed = torch.einsum("bft,fg->bgt", spectrum, weight) * torch.polar(spectrum.abs().sigmoid(), audio[0, 0])
+        rotated = torch.view_as_complex(audio.reshape(2, -1, 2)) * torch.exp(1j * audio[:, ::2])
+        return torch.istft(mixed, 16, 4, window=window), rotated.conj().imag, (z / (z + 3)).angle(), z.sqrt()
+
+    module = Function(everything, window=torch.hann_window(16), weight=torch.randn(9, 9, dtype=torch.cfloat))
+    inputs = torch.randn(2, 48), torch.randn(5, dtype=torch.cfloat)
+    program = ptekit.export(module, inputs)
+    torch.testing.assert_close(on_stock_runtime(program, *inputs), list(module(*inputs)), atol=1e-4, rtol=1e-4)
+
+
+def test_a_detectors_last_steps():
+    def detect(boxes, scores, features):
+        boxes, scores = boxes[scores > 0.3], scores[scores > 0.3]
+        best = torchvision.ops.nms(boxes, scores, 0.2)[:6]
+        return best, boxes[best], torchvision.ops.roi_align(features, [fixed[:4] - 9, fixed[4:]], (3, 2), 0.5, 2, True)
+
+    def scene(top_score):
+        corners = 20 * torch.rand(24, 2)
+        boxes = torch.cat([corners, corners + 4 + 9 * torch.rand(24, 2)], 1)
+        return boxes, top_score * torch.rand(24), torch.randn(2, 2, 12, 15)
+
+    fixed = scene(1)[0][:7]
+    program = ptekit.export(Function(detect), scene(1))
+    for inputs in map(scene, (1, 0.4, 0.1)):
+        torch.testing.assert_close(on_stock_runtime(program, *inputs), list(detect(*inputs)))
+
+
+@torch.library.custom_op("ptekit_test::square", mutates_args=())
+def square(x: torch.Tensor, through_numpy: bool) -> torch.Tensor:
+    return torch.from_numpy(x.numpy() ** 2) if through_numpy else x * x
+
+
+square.register_fake(lambda x, through_numpy: torch.empty_like(x))
+
+
+def test_a_custom_operator_is_traced_through_or_named():
+    x = torch.randn(3)
+    assert torch.equal(on_stock_runtime(ptekit.export(Function(lambda x: square(x, False)), (x,)), x)[0], x * x)
+    with pytest.raises(ptekit.PtekitError, match="no kernel for ptekit_test::square"):
+        ptekit.export(Function(lambda x: square(x, True)), (x,))
 
 
 def test_they_all_run_at_any_length_with_no_repair():

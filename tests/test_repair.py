@@ -1,6 +1,5 @@
-"""Faults that no rewrite knows are found and repaired; models that one graph can express are captured."""
+"""Faults that no rewrite knows are found and repaired."""
 
-import math
 from dataclasses import dataclass
 from unittest.mock import patch
 
@@ -79,16 +78,16 @@ def test_real_faults_are_repaired_with_the_rewrites_off(module, x, remedy, opera
     assert sqnr_db(module(x), on_stock_runtime(program, x)[0]) > 50
 
 
-class Inverse(nn.Module):
+class Spectrum(nn.Module):
     def forward(self, x):
-        return torch.linalg.inv(x + 1) * 2
+        return torch.linalg.svdvals(x + 1) * 2
 
 
 def test_what_cannot_be_repaired_is_named_with_its_line():
     with pytest.raises(
-        ptekit.PtekitError, match=r"(?s)at fault is aten::linalg_inv.*test_repair.py.*linalg.inv\(x \+ 1\)"
+        ptekit.PtekitError, match=r"(?s)at fault is aten::_linalg_svd.*test_repair.py.*svdvals\(x \+ 1\)"
     ):
-        ptekit.export(Inverse(), (torch.randn(3, 3),))
+        ptekit.export(Spectrum(), (torch.randn(3, 3),))
 
 
 def joined(x, boxes, scores):
@@ -102,6 +101,7 @@ def joined(x, boxes, scores):
         (joined, "aten::cat"),
         (lambda x, boxes, scores: (boxes(x).softmax(1) + 1e-6).log(), "aten::log"),
         (lambda x, boxes, scores: (boxes(x) + torch.arange(8).gt(4) * -1e4).softmax(1), "aten::add"),
+        (lambda x, boxes, scores: 1 / (boxes(x).sigmoid() ** 2 + 0.01), "aten::reciprocal"),
     ],
 )
 def test_quantization_spares_what_it_cannot_hold(function, spared):
@@ -109,60 +109,6 @@ def test_quantization_spares_what_it_cannot_hold(function, spared):
     program = ptekit.export(module, (data[0],), precision="int8", data=data)
     kept = {own.operator for own in program.plan.keep_float}
     assert spared in kept and "aten::linear" not in kept and min(x.sqnr_db for x in program.report.check.outputs) > 25
-
-
-class Recurrent(nn.Module):
-    def __init__(self, is_buffer):
-        super().__init__()
-        self.layer = nn.Linear(4, 4)
-        (self.register_buffer if is_buffer else self.__setattr__)("hidden", torch.ones(1, 4))
-
-    def forward(self, x):
-        before, self.hidden = self.hidden, torch.tanh(self.layer(x) + self.hidden)
-        return before, self.hidden
-
-
-@pytest.mark.parametrize("is_buffer", [False, True])
-def test_state_that_is_kept_by_assignment(is_buffer):
-    module = nn.Sequential(Recurrent(is_buffer))
-    loaded = ptekit.load(ptekit.export(module, (torch.randn(1, 4),)))
-    assert ("hidden" in dict(module[0].named_buffers())) == is_buffer
-    for x in torch.randn(3, 1, 4):
-        torch.testing.assert_close(loaded(x), module(x))
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        nn.LSTM(4, 6, batch_first=True, bidirectional=True, proj_size=3),
-        nn.GRU(4, 3, 2, bias=False),
-        nn.RNN(4, 3, nonlinearity="relu"),
-    ],
-)
-def test_a_recurrent_layer_over_a_dynamic_length(layer):
-    shape = "2x1..4x4" if layer.batch_first else "1..4x2x4"
-    loaded = ptekit.load(ptekit.export(layer, shapes=shape, target="portable"))
-    torch.testing.assert_close(loaded(x := torch.randn(2, 2, 4)), layer(x))
-
-
-def test_an_encoder_with_a_mask_and_a_root_of_the_length():
-    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
-    module = Function(lambda x, mask, encoder: encoder(x / math.sqrt(x.shape[1]), mask), encoder=encoder)
-    inputs = torch.randn(1, 5, 8), nn.Transformer.generate_square_subsequent_mask(5)
-    assert ptekit.export(module, inputs, shapes=["1x2..9x8", "2..9x2..9"]).report.check.passed
-
-
-@pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (lambda x: x.sum(0) / len(x), r"into a constant, at .*test_repair.py.*len\(x\).*x.shape\[0\]"),
-        (lambda x: x + 1 if x.sum() > 0 else x, r"on a tensor's values, at .*test_repair.py.*torch.where"),
-        (lambda x: x.sum(1, True).squeeze(), r"squeeze drops a dynamic size.*support.py.*squeeze\(-1\)"),
-    ],
-)
-def test_a_refusal_has_the_line_and_the_change(function, message):
-    with pytest.raises(ptekit.PtekitError, match=f"(?s){message}"):
-        ptekit.export(Function(function), (torch.randn(3, 4),), shapes="1..8x4")
 
 
 def test_an_operator_that_means_something_else_in_float64_excuses_nothing():

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ptekit.report import CheckReport
 
-_LIBRARY_FOLDERS = (str(Path(__file__).parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
+_PACKAGES = sysconfig.get_path("purelib")
+_LIBRARY_FOLDERS = (str(Path(__file__).parent), sysconfig.get_path("stdlib"), _PACKAGES, "<")
+_MACHINERY = ("torch", "torchao", "executorch", "sympy", "numpy", "ptekit")
 
 
 class PtekitError(Exception):
@@ -30,6 +32,11 @@ class CompilerFaultError(PtekitError):
 
 class UnlowerableError(PtekitError):
     """The graph does not lower to what the runtime can run, wherever its operations are placed."""
+
+    def __init__(self, message: str, operation: int | None = None) -> None:
+        super().__init__(message)
+        self.operation = operation
+        """The origin mark of the first at fault, where that is known without a search."""
 
 
 class CheckError(PtekitError):
@@ -57,7 +64,7 @@ def describe(error: BaseException) -> str:
     summary = "\n  ".join(lines[:3])
     if isinstance(error, PtekitError):
         return summary
-    line = users_line(traceback.extract_tb(error.__traceback__))
+    line = _text(users_frame(traceback.extract_tb(error.__traceback__)))
     return f"{type(error).__name__}: {summary}" + (f"\n  At {line}" if line else "")
 
 
@@ -66,9 +73,25 @@ def users_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSumm
     return next((x for x in reversed(list(frames)) if not x.filename.startswith(_LIBRARY_FOLDERS)), None)
 
 
-def users_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
-    frame = users_frame(frames)
-    return frame and f"{frame.filename}:{frame.lineno}: {frame.line}"
+def is_model_code(filename: str) -> bool:
+    """Tell the user's code, and that of a library of models, from the code that traces it."""
+    if filename.startswith(_PACKAGES):
+        return Path(filename).relative_to(_PACKAGES).parts[0] not in _MACHINERY
+    return not filename.startswith(_LIBRARY_FOLDERS) or filename == "<stdin>"
+
+
+def model_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
+    """Give the user's innermost frame or, where all of the model comes from a library, that library's."""
+    own = [frame for frame in frames if is_model_code(frame.filename)]
+    return users_frame(own) or (own[-1] if own else None)
+
+
+def model_line(frames: Iterable[traceback.FrameSummary]) -> str | None:
+    return _text(model_frame(frames))
+
+
+def _text(frame: traceback.FrameSummary | None) -> str | None:
+    return frame and f"{frame.filename}:{frame.lineno}: {frame.line}".removesuffix(": ")
 
 
 @contextmanager

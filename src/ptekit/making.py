@@ -17,19 +17,23 @@ from ptekit.data import Dataset
 from ptekit.errors import UnlowerableError
 from ptekit.integer_io import IntegerIo
 from ptekit.lowering.bisection import find_faults
-from ptekit.lowering.caller import Lowered, compiles, lower, require_delegation, serialize
+from ptekit.lowering.caller import Lowered, compiles, lower, no_kernel, require_delegation, serialize
 from ptekit.lowering.compiler import Archives
 from ptekit.metadata import constant_methods
+from ptekit.nodes import operator_name, origin
 from ptekit.plan import Plan
 from ptekit.progress import Progress
 from ptekit.quantize import calibration_inputs, quantize
 from ptekit.quantize.ends import integer_ends
 from ptekit.quantize.unrepresentable import unrepresentable
 from ptekit.rewrites.decomposition import decompose
+from ptekit.runtime.kernels import has_kernel
 from ptekit.selection import Operations
 from ptekit.targets.base import Target
 from ptekit.targets.flow import LowerOptions
 from ptekit.tensors import Tensors
+from ptekit.upstream.torch_internals import is_foreign
+from ptekit.verify.observe import Subject
 from ptekit.worker import WorkerError
 
 if TYPE_CHECKING:
@@ -92,16 +96,33 @@ class Maker:
             else:
                 require_delegation(lowered, self.target)
                 return Made(plan, graphs, options, lowered)
+        for node in (node for graph in graphs.values() for node in graph.module.graph.nodes):
+            if is_foreign(node) and not has_kernel(node):
+                raise no_kernel(operator_name(node), origin(node))
         return self._without_faults(plan, archives, options, failure)
 
     def graphs(self, plan: Plan) -> dict[str, Graph]:
-        return {name: self._graph(method, plan) for name, method in self.methods.items()}
+        return {name: self.graph(plan, name) for name in self.methods}
 
     def options_for(self, plan: Plan, graphs: Mapping[str, Graph]) -> LowerOptions:
         reasons = (_REASONS[kept.reason] for kept in plan.keep_on_cpu)
         on_cpu = dict(zip(self.operations.numbers(plan.keep_on_cpu), reasons, strict=True))
         axes = {name: graph.dynamic_axes() for name, graph in graphs.items()}
-        return replace(self.options, on_cpu=on_cpu, dynamic_axes=axes)
+        vanishing = {name: graph.vanishing for name, graph in graphs.items()}
+        return replace(self.options, on_cpu=on_cpu, dynamic_axes=axes, vanishing_axes=vanishing)
+
+    def subject(self, made: Made, name: str) -> Subject:
+        """What the check is to judge."""
+        return Subject(
+            made.lowered.binary,
+            name,
+            self.target,
+            made.plan.precision,
+            self.methods[name].captured,
+            made.graphs[name],
+            made.options.integer_io,
+            made.lowered.doubtful.get(name, ()),
+        )
 
     def sparing_unrepresentable(self, plan: Plan) -> Plan:
         """Revise a first plan so that quantization leaves alone what it cannot hold."""
@@ -119,7 +140,8 @@ class Maker:
         each = (constant_methods(name, method.captured, plan) for name, method in self.methods.items())
         return {name: content for constants in each for name, content in constants.items()}
 
-    def _graph(self, method: Method, plan: Plan) -> Graph:
+    def graph(self, plan: Plan, name: str) -> Graph:
+        method = self.methods[name]
         graph, precision = decompose(method.rewritten, self.operations.numbers(plan.decompose)), plan.precision
         if not precision.is_quantized or method.captured.precision:
             return graph

@@ -8,7 +8,7 @@ import re
 from traceback import FrameSummary
 from typing import TYPE_CHECKING
 
-from ptekit.errors import users_frame, users_line
+from ptekit.errors import model_frame, model_line
 
 if TYPE_CHECKING:
     from torch import fx
@@ -30,12 +30,12 @@ def module_path(node: fx.Node) -> str:
 
 def source_line(node: fx.Node) -> str | None:
     """Give the file, number and text of the line of the user's code that made the node."""
-    return users_line(_frames(node))
+    return model_line(_frames(node))
 
 
 def source_place(node: fx.Node) -> str | None:
     """The same without the folder and the text, for what travels inside a file."""
-    frame = users_frame(_frames(node))
+    frame = model_frame(_frames(node))
     return frame and f"{os.path.basename(frame.filename)}:{frame.lineno}"
 
 

@@ -31,7 +31,7 @@ from ptekit.targets.flow import LowerOptions
 from ptekit.verify import Verdict, require_pass, verify
 from ptekit.verify.gates import Criteria
 from ptekit.verify.golden import pack_golden
-from ptekit.verify.observe import Subject
+from ptekit.verify.paths import require_one_path
 from ptekit.warm_up import start_compiler
 
 if TYPE_CHECKING:
@@ -93,9 +93,11 @@ def export(
             )
             title = next(iter(sources.values())).name
         with progress.stage("Capture"):
-            captured = {name: capture(source) for name, source in sources.items()}
+            captured = {name: capture(source, has_loops=target.has_loops) for name, source in sources.items()}
             plan = plan_for(captured, target, precision, plan)
             require_meaningful(plan, captured, has_quantizer=bool(quantizer), quantized_io=quantized_io)
+            for method in captured.values():
+                require_one_path(method)
             datasets = {}
             for name, own in data_by_method(data, captured).items():
                 require_data(target, plan.precision, has_data=own is not None or bool(captured[name].precision))
@@ -120,11 +122,7 @@ def export(
         def judge(made: Made) -> Verdict:
             if not check:
                 return Verdict(CheckReport(evidence=Evidence.NOT_RUN))
-            binary, integer_io = made.lowered.binary, made.options.integer_io
-            subjects = [
-                Subject(binary, name, target, made.plan.precision, x, made.graphs[name], integer_io)
-                for name, x in captured.items()
-            ]
+            subjects = [maker.subject(made, name) for name in captured]
             with progress.stage("Check"):
                 return verify(subjects, datasets, criteria, progress)
 

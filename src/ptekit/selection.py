@@ -5,18 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
 
-import torch
 from torch import fx
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from ptekit.capture.graph import Graph
 from ptekit.capture.names import node_refs
 from ptekit.errors import PtekitError, did_you_mean
 from ptekit.nodes import is_conversion, is_operation, mark_origins, module_path, operator_name, source_place
 from ptekit.plan import KeptNode, NodeRef
-from ptekit.rewrites.editing import fake_mode, value_of
+from ptekit.upstream.decompositions import core_parts
 from ptekit.upstream.torch_internals import is_pure_aten
 
 # As `aten::conv2d`, `aten::add.Tensor` or `torch.ops.aten.add.Tensor`.
@@ -92,15 +89,8 @@ def _operator_names(node: fx.Node) -> set[str]:
 
 def _core_operators(node: fx.Node) -> set[str]:
     """Not all parts, or `aten::mul` would also match hardswish and attention."""
-    sources = node.all_input_nodes
-
-    def run(*values: Any) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: values[sources.index(source)])
-        return node.target(*args, **kwargs)  # type: ignore[operator]
-
-    table: Any = torch.export.default_decompositions().materialize()
-    with fake_mode(node.graph):
-        traced = make_fx(run, table)(*value_of(list(sources)))
-    parts = list(filter(is_operation, traced.graph.nodes))
-    main = {operator_name(part) for part in parts if not part.target.is_view} or set(map(operator_name, parts))
+    parts = list(filter(is_operation, core_parts(node)))
+    main = {operator_name(part) for part in parts if not getattr(part.target, "is_view", False)} or set(
+        map(operator_name, parts)
+    )
     return main if len(main) == 1 else set()

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from traceback import extract_tb
+from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
-from ptekit.capture.attributes import Attribute, make_buffers
-from ptekit.capture.dynamic import Dims, input_specs, requested_dims, traceable_example
-from ptekit.capture.flat import FlatModule
+from ptekit.capture.dynamic import input_specs, requested_dims, traceable_example
 from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import existing_precision, require_converted
+from ptekit.capture.ranks import vanishing_axes
+from ptekit.capture.tracer import Tracer
 from ptekit.capture.unlift import unlift
-from ptekit.errors import PtekitError, explained, users_line
-from ptekit.isolation import borrowed
+from ptekit.errors import PtekitError, explained
 from ptekit.models.model import Model
+from ptekit.nodes import source_line
 from ptekit.precision import Precision
 from ptekit.preprocess import Recipe
-from ptekit.signature import Layout, Signature, baked_text
-from ptekit.tensors import Tensors, dtype_name, fresh_copies, tensors_in
-from ptekit.upstream.tracing import lenient_tracing
+from ptekit.rewrites.sizes import dynamic_squeezes
+from ptekit.signature import Signature, baked_text
+from ptekit.tensors import dtype_name, fresh_copies, tensors_in
+from ptekit.upstream.guards import Guards
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,13 @@ class Captured:
     model: Model
     graph: Graph
     signature: Signature
+    guards: Guards
+    conditions: Mapping[Any, str]
+    """What the model's own branches found true of the example's sizes, each with its line."""
+    lost_state: Mapping[str, str]
+    """The attributes that the model sets but the graph cannot keep, each with its line."""
+    assertions: Sequence[str]
+    """The lines that test values only to raise an error."""
 
     @cached_property
     def precision(self) -> Precision | None:
@@ -50,10 +57,27 @@ class Captured:
             notes.append(f"The model itself computes in {' and '.join(sorted(narrow))}, and so does the file.")
         if self.signature.outputs.has_gaps:
             notes.append("Part of the model's result is neither a tensor nor a constant, so it is not in the file.")
+        if self.assertions:
+            notes.append(f"The file does not test its values as the model does at {self.assertions[0]}")
         return tuple(notes)
 
+    def suspicions(self) -> list[str]:
+        """Name what the model does that a graph cannot, for when the check has failed."""
+        found = [
+            f"The model sets {name} as it runs, at {line}\n"
+            "  State must be tensors that keep their shapes. Create them in __init__, or pass them in and out."
+            for name, line in self.lost_state.items()
+        ]
+        found += [
+            f"A squeeze drops a dynamic axis when its size is 1, at {source_line(node)}\n"
+            "  Name the axis to drop, as in squeeze(-1), or start the range at 2."
+            for node, _ in dynamic_squeezes(self.graph.module.graph)
+        ]
+        return found[:2]
 
-def capture(model: Model) -> Captured:
+
+def capture(model: Model, *, has_loops: bool = True) -> Captured:
+    """`has_loops` says whether the graph may hold one."""
     require_converted(model.module)
     leaves = model.named_leaves()
     names = [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
@@ -64,56 +88,18 @@ def capture(model: Model) -> Captured:
     with explained("the example inputs do not fit the model"):
         dims = requested_dims(model)
         example = traceable_example(names, fresh_copies(leaves[name] for name in names), dims)
-    program, outputs = _trace(model, example, dims)
-    inputs = input_specs(program, names, dims)
+    trace = Tracer(model, example, dims, has_loops).trace()
+    inputs = input_specs(trace.program, names, dims)
     with explained("torch.export cannot remove the model's in-place operations"):
-        module, state = unlift(program)
+        module, state = unlift(trace.program)
+    graph = Graph(module, example, inputs, state)
     baked = {name: baked_text(leaf) for name, leaf in leaves.items() if name not in names}
-    signature = Signature(inputs=inputs, positional=model.positional_names(), baked=baked, outputs=outputs)
-    return Captured(model, Graph(module, example, inputs, state), signature)
-
-
-def _trace(
-    model: Model, example: Tensors, dims: list[Dims], state: Collection[Attribute] = ()
-) -> tuple[ExportedProgram, Layout]:
-    flat = FlatModule(model, traced_with=dims)
-    fix = "Rewrite that part of the model" + (", or narrow or fix the dynamic axes." if any(dims) else ".")
-    try:
-        with (
-            borrowed(model.module),
-            lenient_tracing() as fixed_at,
-            explained("torch.export cannot capture the model", fix),
-        ):
-            make_buffers(model.module, state)
-            program = torch.export.export(flat, fresh_copies(example), dynamic_shapes=(tuple(dims),), strict=False)
-    except PtekitError as error:
-        # Eager's own error is clearer than the tracer's, where there is one.
-        with (
-            borrowed(model.module, copy_weights=True),
-            explained("the model does not run on its example inputs", "Check their shapes."),
-        ):
-            FlatModule(model)(*fresh_copies(example))
-        raise _with_the_change(error, fixed_at) from error.__cause__
-    if not state and flat.changed_attributes():
-        return _trace(model, example, dims, flat.changed_attributes())
-    if not any(flat.layout.tensor_names()):
-        raise PtekitError(
-            "the model returns no tensor. Return tensors, alone or in tuples, lists, dicts or dataclasses."
-        )
-    return program, flat.layout
-
-
-def _with_the_change(error: PtekitError, fixed_at: Sequence[str]) -> PtekitError:
-    """Say what would make the model exportable, for the two most common reasons that it is not."""
-    if fixed_at and "specialized" in str(error):
-        return PtekitError(
-            f"the model turns a dynamic size into a constant, at {fixed_at[0]}\n"
-            "  A layer's own width does that, and so do len(), int() and loops. Use x.shape[0] and tensor operations, "
-            "or give that axis a fixed size."
-        )
-    if "data-dependent" in str(error) and (line := users_line(extract_tb((error.__cause__ or error).__traceback__))):
-        return PtekitError(
-            f"the model's path or sizes depend on a tensor's values, at {line}\n"
-            "  One graph cannot follow that. Use torch.where or torch.cond for a branch, and a mask for a length."
-        )
-    return error
+    return Captured(
+        model,
+        replace(graph, vanishing=vanishing_axes(graph)),
+        Signature(inputs=inputs, positional=model.positional_names(), baked=baked, outputs=trace.outputs),
+        Guards(trace.program, graph.dynamic_axes()),
+        trace.watch.conditions,
+        trace.lost_state,
+        trace.watch.assertions,
+    )

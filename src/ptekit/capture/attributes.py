@@ -1,53 +1,102 @@
-"""State that a model keeps by assignment, which torch.export follows only for the outermost module's buffers."""
+"""State that a model keeps in attributes. torch.export follows only writes into buffers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ptekit.tensors import tensors_in, with_tensors
+from ptekit.tensors import Tensors, fresh_copies, tensors_in, with_tensors
 
 Attribute = tuple[str, str]
 """A module's path, and the attribute's name."""
 
+_NUMBERS = {int: torch.int64, float: torch.float64}
+_REGISTRIES = (*vars(nn.Module()), "_flat_weights")
 
-def trace_assignments(module: nn.Module, call: Callable[[], Any]) -> tuple[Any, set[Attribute]]:
-    """Call, and turn each assignment to a buffer into a write. Also give the attributes that should be buffers."""
-    buffers, plain = _buffers(module), _plain(module)
+
+def make_buffers(module: nn.Module, state: Collection[Attribute]) -> None:
+    """Give each tensor or number in these attributes a buffer. For a borrowed module."""
+    for path, name in state:
+        part = module.get_submodule(path)
+        value = getattr(part, name)
+        tensors = [torch.tensor(value, dtype=_NUMBERS[type(value)])] if type(value) in _NUMBERS else tensors_in(value)
+        for index, x in enumerate(fresh_copies(tensors)):
+            part.register_buffer(_buffer_name(name, index), x)
+
+
+def trace_assignments(
+    module: nn.Module, state: Collection[Attribute], call: Callable[[], Any]
+) -> tuple[Any, set[Attribute]]:
+    """Call, and turn each assignment to a buffer or to `state` into a write.
+
+    Also give the other attributes whose tensors changed and kept their shapes.
+    """
+    originals = {(path, name): getattr(module.get_submodule(path), name) for path, name in state}
+    for (path, name), value in originals.items():
+        part = module.get_submodule(path)
+        stores = [getattr(part, _buffer_name(name, index)) for index in range(len(tensors_in(value)) or 1)]
+        vars(part)[name] = stores[0] if type(value) in _NUMBERS else with_tensors(value, stores)
+    buffers, before = _buffers(module), _plain(module)
+    versions = {id(x): x._version for tensors in before.values() for x in tensors}
     result = call()
-    if assigned := _reassigned(buffers, _buffers(module)):
+    stored = buffers | {key: before[key] for key in state}
+    if assigned := _changed(stored, _buffers(module) | _plain(module), versions={}):
         # Any of these may be a buffer's old value, or a view of it.
         result = with_tensors(result, (x.clone() for x in tensors_in(result)))
-        for (path, name), new in {key: new.clone() for key, new in assigned.items()}.items():
-            setattr(module.get_submodule(path), name, buffers[path, name])
-            buffers[path, name].copy_(new)
-    return result, set(_reassigned(plain, _plain(module)))
+        for key, copies in {key: [x.clone() for x in new] for key, new in assigned.items()}.items():
+            for store, new in zip(stored[key], copies, strict=True):
+                store.copy_(new)
+            if key in buffers:
+                setattr(module.get_submodule(key[0]), key[1], buffers[key][0])
+    changed = set(_changed(before, _plain(module), versions)).difference(state)
+    for (path, name), value in originals.items():
+        vars(module.get_submodule(path))[name] = value
+    return result, changed
 
 
-def make_buffers(module: nn.Module, attributes: Collection[Attribute]) -> None:
-    """For a borrowed module."""
-    for path, name in attributes:
-        part = module.get_submodule(path)
-        part.register_buffer(name, vars(part).pop(name))
+def numbers_in(module: nn.Module) -> dict[Attribute, int | float]:
+    return {key: value for key, value in _attributes(module).items() if type(value) in _NUMBERS}
 
 
-def _buffers(module: nn.Module) -> dict[Attribute, Tensor]:
-    return {(path, name): x for path, part in module.named_modules() for name, x in part.named_buffers(recurse=False)}
+def _buffer_name(name: str, index: int) -> str:
+    return f"{name}_state{index}"
 
 
-def _plain(module: nn.Module) -> dict[Attribute, Tensor]:
+def _attributes(module: nn.Module) -> dict[Attribute, Any]:
     parts = module.named_modules()
-    return {(path, name): x for path, part in parts for name, x in vars(part).items() if isinstance(x, Tensor)}
+    return {(path, name): x for path, part in parts for name, x in vars(part).items() if name not in _REGISTRIES}
 
 
-def _reassigned(before: dict[Attribute, Tensor], after: dict[Attribute, Tensor]) -> dict[Attribute, Tensor]:
-    """Select the new values that would fit in the old ones' place."""
+def _buffers(module: nn.Module) -> dict[Attribute, Tensors]:
+    parts = module.named_modules()
+    return {(path, name): (x,) for path, part in parts for name, x in part.named_buffers(recurse=False)}
+
+
+def _plain(module: nn.Module) -> dict[Attribute, Tensors]:
+    found = {}
+    for key, value in _attributes(module).items():
+        try:
+            found[key] = tensors_in(value)
+        except RecursionError:
+            continue  # A container that holds itself.
+    return {key: tensors for key, tensors in found.items() if tensors}
+
+
+def _changed(
+    before: dict[Attribute, Tensors], after: dict[Attribute, Tensors], versions: dict[int, int]
+) -> dict[Attribute, Tensors]:
+    """Select the new values that would fit in the old ones' place. With `versions`, writes count too."""
     return {
         key: new
         for key, old in before.items()
-        if (new := after.get(key, old)) is not old
-        and all(isinstance(size, int) for size in new.shape)
-        and (new.shape, new.dtype) == (old.shape, old.dtype)
+        if len(new := after.get(key, old)) == len(old)
+        and all(map(_fits, old, new))
+        and any(a is not b or versions.get(id(a), a._version) != a._version for a, b in zip(old, new, strict=True))
     }
+
+
+def _fits(old: Tensor, new: Tensor) -> bool:
+    return all(isinstance(size, int) for size in new.shape) and (new.shape, new.dtype) == (old.shape, old.dtype)

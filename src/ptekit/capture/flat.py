@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch.fx import traceback as fx_traceback
 from ptekit.binary import FORWARD
 from ptekit.capture.attributes import Attribute, trace_assignments
 from ptekit.capture.dynamic import Dims
-from ptekit.capture.recurrence import UnrolledRecurrence
+from ptekit.capture.recurrence import DynamicRecurrence
 from ptekit.models.model import Model
 from ptekit.signature import Layout
 from ptekit.tensors import Tensors, tensors_in, with_tensors
@@ -24,11 +25,19 @@ from ptekit.upstream.torch_internals import limit
 FIRST_STACK = "ptekit_module_stack"
 
 
+@dataclass(frozen=True)
+class Tracing:
+    dims: Sequence[Dims]
+    """Each tensor's dynamic axes."""
+    state: Collection[Attribute]
+    has_loops: bool
+
+
 class FlatModule(nn.Module):
     """Takes the tensor leaves of the model's arguments, and returns those of its result."""
 
-    def __init__(self, model: Model, traced_with: Sequence[Dims] | None = None) -> None:
-        """`traced_with` has each tensor's dynamic axes, if this is for torch.export."""
+    def __init__(self, model: Model, tracing: Tracing | None = None) -> None:
+        """`tracing` is given if this is for torch.export."""
         super().__init__()
         self.wrapped = model.module
         layouts: list[Layout] = []
@@ -40,12 +49,14 @@ class FlatModule(nn.Module):
             method = (
                 partial(run_graph, model.module) if model.method == FORWARD else getattr(model.module, model.method)
             )
-            if traced_with is not None:
-                for x, axes in zip(tensors, traced_with, strict=True):
+            if tracing:
+                for x, axes in zip(tensors, tracing.dims, strict=True):
                     for axis, dim in axes.items():
                         limit(x.shape[axis], dim.max)
-                with UnrolledRecurrence() if any(traced_with) else nullcontext():
-                    result, attributes = trace_assignments(model.module, partial(method, *args, **kwargs))
+                with DynamicRecurrence(tracing.has_loops) if any(tracing.dims) else nullcontext():
+                    result, attributes = trace_assignments(
+                        model.module, tracing.state, partial(method, *args, **kwargs)
+                    )
                 changed.update(attributes)
             else:
                 result = method(*args, **kwargs)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
 from torch.export import Dim, ExportedProgram
 
 from ptekit.signature import TensorSpec
-from ptekit.targets.flow import DynamicAxis
+from ptekit.targets.flow import DynamicAxis, Setting, VanishingAxes
 from ptekit.tensors import Tensors, fresh_copies
 
 
@@ -22,6 +22,7 @@ class Graph:
     inputs: tuple[TensorSpec, ...]
     state: tuple[str, ...]
     """The buffers that each call updates."""
+    vanishing: VanishingAxes = field(default_factory=dict)
 
     def fork(self) -> Graph:
         """Copy the graph for editing. The tensors are shared: replace them, and never write into them."""
@@ -38,6 +39,19 @@ class Graph:
             for position, spec in enumerate(self.inputs)
             for index, axis in spec.axes.items()
         ]
+
+    def shapes_at(self, setting: Setting) -> list[list[int]]:
+        """Axes that the setting leaves out keep the example's size."""
+        shapes = [list(x.shape) for x in self.example]
+        for axis in self.dynamic_axes():
+            if axis.symbol in setting:
+                shapes[axis.input][axis.axis] = axis.sizes[setting[axis.symbol]]
+        return shapes
+
+    def smallest_settings(self) -> list[Setting]:
+        """Each dynamic size at its least, alone and then together."""
+        least = dict.fromkeys((axis.symbol for axis in self.dynamic_axes()), 0)
+        return [*({symbol: 0} for symbol in least if len(least) > 1), *([least] if least else [])]
 
     def export(self) -> ExportedProgram:
         dims = tuple(

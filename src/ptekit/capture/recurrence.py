@@ -1,6 +1,6 @@
 """Recurrent layers over a dynamic length, which torch.export would fix at the example's.
 
-They are unrolled to the greatest length, and a step past the end of the input leaves the state as it was.
+They become a loop or, for a target that has none, are unrolled to the greatest length.
 """
 
 from __future__ import annotations
@@ -14,12 +14,13 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ptekit.errors import PtekitError
-from ptekit.upstream.torch_internals import largest
+from ptekit.upstream.torch_internals import largest, loop
 
 MOST_STEPS = 512
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
+Step = Callable[[Tensor, State, Sequence[Tensor]], State]
 
 
 def _lstm(given: Tensor, recalled: Tensor, state: State) -> State:
@@ -43,16 +44,21 @@ _CELLS: dict[Any, Cell] = {
 }
 
 
-class UnrolledRecurrence(TorchFunctionMode):
+class DynamicRecurrence(TorchFunctionMode):
+    def __init__(self, has_loops: bool) -> None:
+        super().__init__()
+        self._has_loops = has_loops
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A packed sequence has its batch sizes second, and so a list where the flag for biases is.
         if func in _CELLS and isinstance(args[3], bool) and isinstance(args[0].shape[int(args[8])], torch.SymInt):
-            return _run(_CELLS[func], *args)
+            return _run(_CELLS[func], self._has_loops, *args)
         return func(*args, **(kwargs or {}))
 
 
 def _run(
     cell: Cell,
+    has_loops: bool,
     x: Tensor,
     initial: Tensor | State,
     weights: Sequence[Tensor],
@@ -64,36 +70,58 @@ def _run(
     batch_first: bool,
 ) -> State:
     x, directions = x.transpose(0, 1) if batch_first else x, 1 + bidirectional
-    length, steps, passes = x.shape[0], largest(x.shape[0]), layers * directions
-    if steps * passes > MOST_STEPS:
+    passes = layers * directions
+    if not has_loops and (steps := largest(x.shape[0]) * passes) > MOST_STEPS:
         raise PtekitError(
-            f"a recurrent layer is unrolled to its greatest length, and {steps * passes} steps in all are over the "
-            f"limit of {MOST_STEPS}.\n  Lower the maximum, or export one step and keep the state outside."
+            f"for this target a recurrent layer is unrolled to its greatest length, and {steps} steps in all are over "
+            f"the limit of {MOST_STEPS}.\n  Lower the maximum, or export one step and keep the state outside."
         )
-    times = torch.arange(steps)
-    x, is_real = x.index_select(0, times.clamp(max=length - 1)), times < length
+
+    def step(given: Tensor, state: State, own: Sequence[Tensor]) -> State:
+        new = cell(given, functional.linear(state[0], own[0], own[1] if has_biases else None), state)
+        return (functional.linear(new[0], own[-1]), new[1]) if len(own) > 1 + has_biases else new  # A projection.
+
     states, each, finals = (initial,) if isinstance(initial, Tensor) else initial, len(weights) // passes, []
     for layer in range(layers):
         outputs = []
         for number in range(layer * directions, (layer + 1) * directions):
-            own, order = weights[number * each : (number + 1) * each], range(steps)[:: -1 if number % directions else 1]
-            output, final = _pass(cell, x, is_real, tuple(part[number] for part in states), own, has_biases, order)
-            outputs.append(output)
+            own, is_backward = weights[number * each : (number + 1) * each], number % directions
+            given = functional.linear(x.flip(0) if is_backward else x, own[0], own[2] if has_biases else None)
+            recurrent = (own[1], *own[3:]) if has_biases else own[1:]
+            output, final = (_looped if has_loops else _unrolled)(
+                step, given, tuple(x[number] for x in states), recurrent
+            )
+            outputs.append(output.flip(0) if is_backward else output)
             finals.append(final)
         x = torch.cat(outputs, -1)
-    x = x.index_select(0, torch.arange(length))
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*finals, strict=True))
 
 
-def _pass(
-    cell: Cell, x: Tensor, is_real: Tensor, state: State, weights: Sequence[Tensor], has_biases: bool, order: range
-) -> tuple[Tensor, State]:
-    biases = weights[2:4] if has_biases else (None, None)
-    given, outputs = functional.linear(x, weights[0], biases[0]), {}
-    for time in order:
-        new = cell(given[time], functional.linear(state[0], weights[1], biases[1]), state)
-        if len(weights) % 2:  # The last is an LSTM's projection.
-            new = functional.linear(new[0], weights[-1]), new[1]
-        state = tuple(torch.where(is_real[time], after, before) for after, before in zip(new, state, strict=True))
-        outputs[time] = state[0]
-    return torch.stack([outputs[time] for time in sorted(outputs)]), state
+def _looped(step: Step, given: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
+    count, batch = len(state), given.shape[1]
+
+    def body(*values: Tensor) -> list[Tensor]:
+        new = step(values[count], values[:count], values[count + 1 :])
+        return [*new, new[0].clone()]
+
+    # The runtime cannot resize what a loop carries.
+    *final, outputs = loop(body, [_longest(x, 0).clone() for x in state], [_longest(given, 1)], weights)
+    return _first(outputs, 1, batch), tuple(_first(x, 0, batch) for x in final)
+
+
+def _unrolled(step: Step, given: Tensor, state: State, weights: Sequence[Tensor]) -> tuple[Tensor, State]:
+    """A step past the end of the input leaves the state as it was."""
+    length, outputs = given.shape[0], []
+    for own, is_real in zip(_longest(given, 0), torch.arange(largest(length)) < length, strict=True):
+        state = tuple(torch.where(is_real, *pair) for pair in zip(step(own, state, weights), state, strict=True))
+        outputs.append(state[0])
+    return _first(torch.stack(outputs), 0, length), state
+
+
+def _longest(x: Tensor, axis: int) -> Tensor:
+    size = x.shape[axis]
+    return x if isinstance(size, int) else x.index_select(axis, torch.arange(largest(size)).clamp(max=size - 1))
+
+
+def _first(x: Tensor, axis: int, size: int) -> Tensor:
+    return x if isinstance(size, int) else x.index_select(axis, torch.arange(size))

@@ -29,7 +29,7 @@ def unlift(program: ExportedProgram) -> tuple[fx.GraphModule, tuple[str, ...]]:
         name = changed[0].removeprefix(f"{_WRAPPER}.")
         raise PtekitError(f"the model changes its parameter {name} as it runs. Keep such state in a buffer.")
     source = program.module(check_guards=False)
-    graph, root, state = source.graph, nn.Module(), []
+    graph, root = source.graph, nn.Module()
     graph.set_codegen(CodeGen())
     for node in list(graph.nodes):
         _unwrap_module_paths(node)
@@ -45,12 +45,23 @@ def unlift(program: ExportedProgram) -> tuple[fx.GraphModule, tuple[str, ...]]:
             node.replace_all_uses_with(value)
             if destination.op == "placeholder":
                 graph.erase_node(node)  # ExecuTorch would turn a write to an input into an extra output.
-            else:
-                state.append(destination.target)
     (output,) = graph.find_nodes(op="output")
     output.args = (tuple(output.args[0]),)
-    module = fx.GraphModule(root, graph).eval()
-    return module, tuple(state)
+    state = _drop_unread_state(graph)
+    return fx.GraphModule(root, graph).eval(), state
+
+
+def _drop_unread_state(graph: fx.Graph) -> tuple[str, ...]:
+    """A buffer that no output depends on, such as a count of calls, is no state. Name the others."""
+    writes = {node.args[0]: node for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    needed, pending = set(), [graph.output_node()]
+    while pending:
+        if (node := pending.pop()) not in needed:
+            needed.add(node)
+            pending += [*node.all_input_nodes, *([writes[node]] if node in writes else [])]
+    for write in set(writes.values()) - needed:
+        graph.erase_node(write)
+    return tuple(buffer.target for buffer in writes if buffer in needed)
 
 
 def _adopt(root: nn.Module, name: str, value: torch.Tensor | nn.Module) -> None:

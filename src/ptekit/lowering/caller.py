@@ -15,12 +15,13 @@ from ptekit.lowering.compiler import Archives, compile_archives, try_archives
 from ptekit.report import Delegation
 from ptekit.runtime import host
 from ptekit.targets.base import Target
-from ptekit.targets.flow import LowerOptions
+from ptekit.targets.flow import LowerOptions, Setting
+from ptekit.upstream.torch_internals import serializing_ceil
 from ptekit.warm_up import compiler_worker
 from ptekit.worker import WorkerError, shared_worker
 
 if TYPE_CHECKING:
-    from collections.abc import Collection
+    from collections.abc import Collection, Mapping, Sequence
 
     from ptekit.capture.graph import Graph
 
@@ -31,11 +32,12 @@ class Lowered:
     delegation: Delegation | None = None
     companions: dict[str, bytes] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    doubtful: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
 
 
 def serialize(graph: Graph) -> bytes:
     archive = io.BytesIO()
-    with explained("the graph cannot be serialized for the compiler"):
+    with explained("the graph cannot be serialized for the compiler"), serializing_ceil():
         program = graph.export()
         program.example_inputs = None
         torch.export.save(program, archive)
@@ -48,9 +50,13 @@ def lower(archives: Archives, target: Target, options: LowerOptions) -> Lowered:
     delegation = Delegation.model_validate(compiled.placement)
     # Asked of our own runtime, whichever ExecuTorch made the file.
     runtime = shared_worker() if target.sdk_python else worker
-    if missing := runtime.call("listing the runtime's kernels", host.missing_kernels, compiled.kernels):
-        raise UnlowerableError(f"ExecuTorch's runtime has no kernel for {missing[0]}.")
-    return Lowered(compiled.binary, delegation, compiled.companions, compiled.notes)
+    if missing := sorted(compiled.kernels.keys() - runtime.call("listing the runtime's kernels", host.kernel_names)):
+        raise no_kernel(missing[0].partition(".")[0], compiled.kernels[missing[0]])
+    return Lowered(compiled.binary, delegation, compiled.companions, compiled.notes, compiled.doubtful)
+
+
+def no_kernel(operator: str, operation: int | None) -> UnlowerableError:
+    return UnlowerableError(f"ExecuTorch's runtime has no kernel for {operator}.", operation)
 
 
 def require_delegation(lowered: Lowered, target: Target) -> None:

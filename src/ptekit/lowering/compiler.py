@@ -8,12 +8,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.export import ExportedProgram
 
 from ptekit.binary import Binary
 from ptekit.errors import explained
+from ptekit.nodes import operator_name, origin
 from ptekit.runtime import stand_ins
 from ptekit.targets.base import Target
-from ptekit.targets.flow import Lowering, LowerOptions
+from ptekit.targets.flow import Lowering, LowerOptions, Setting
+from ptekit.upstream.guards import Guards
+from ptekit.upstream.torch_internals import serializing_ceil
 
 ETRECORD_SUFFIX = ".etrecord"
 
@@ -25,41 +29,52 @@ Archives = Mapping[str, bytes]
 class Compiled:
     binary: Binary
     placement: dict[str, Any]
-    kernels: frozenset[str]
-    """The CPU kernels that the program calls."""
+    kernels: dict[str, int | None]
+    """The CPU kernels that the program calls, each with the origin mark of its first use."""
     companions: dict[str, bytes]
     notes: tuple[str, ...]
+    doubtful: dict[str, list[Setting]]
+    """For each method, sizes at which an assumption of the lowering is false."""
 
 
 def compile_archives(archives: Archives, target: Target, options: LowerOptions) -> Compiled:
-    lowering = _lower(archives, target, options)
+    programs = _load(archives, target)
+    guards = {name: Guards(program, options.dynamic_axes.get(name, ())) for name, program in programs.items()}
+    lowering = target.lower(programs, options)
     from ptekit.lowering.edge import to_executorch
     from ptekit.lowering.placement import placement
     from ptekit.upstream.exir import weights_file
 
     places = placement(lowering, options.on_cpu)
     companions = _delegates(lowering) if options.dump_delegates else {}
-    program = to_executorch(lowering.edge, inline_delegates=options.inline_delegates or target.inlines_delegates)
+    is_inline = options.inline_delegates or target.inlines_delegates
+    program = to_executorch(lowering.edge, inline_delegates=is_inline, vanishing=options.vanishing_axes)
     if options.etrecord:
         with explained("ExecuTorch cannot save the ETRecord", "Export without --etrecord."):
             program.get_etrecord().save(record := io.BytesIO())
         companions[ETRECORD_SUFFIX] = record.getvalue()
     plans = program.executorch_program.execution_plan
-    kernels = frozenset(f"{kernel.name}.{kernel.overload}".rstrip(".") for plan in plans for kernel in plan.operators)
+    nodes = [node for name in programs for node in program.exported_program(name).graph.nodes]
+    firsts = {operator_name(node): origin(node) for node in reversed(nodes) if node.op == "call_function"}
+    kernels = {f"{x.name}.{x.overload}".rstrip("."): firsts.get(x.name) for plan in plans for x in plan.operators}
     stand_ins.keep(program.buffer, lowering.stand_in)
-    return Compiled(Binary(program.buffer, weights_file(program)), places, kernels, companions, lowering.notes)
+    doubtful = {name: own.doubtful() for name, own in guards.items()}
+    return Compiled(
+        Binary(program.buffer, weights_file(program)), places, kernels, companions, lowering.notes, doubtful
+    )
 
 
 def try_archives(archives: Archives, target: Target, options: LowerOptions) -> None:
     """Go only as far as the vendor's compiler."""
-    _lower(archives, target, options)
+    target.lower(_load(archives, target), options)
 
 
-def _lower(archives: Archives, target: Target, options: LowerOptions) -> Lowering:
+def _load(archives: Archives, target: Target) -> dict[str, ExportedProgram]:
     target.start()
     import executorch.exir  # noqa: F401  It registers the quantized operators that the archive may hold.
 
-    return target.lower({name: torch.export.load(io.BytesIO(x)) for name, x in archives.items()}, options)
+    with serializing_ceil():
+        return {name: torch.export.load(io.BytesIO(x)) for name, x in archives.items()}
 
 
 def _delegates(lowering: Lowering) -> dict[str, bytes]:

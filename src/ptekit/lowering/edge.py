@@ -17,8 +17,9 @@ from torch.export import ExportedProgram
 from ptekit.errors import PtekitError
 from ptekit.integer_io import IntegerIo
 from ptekit.nodes import is_conversion, operator_name, origin, restore_origins
-from ptekit.targets.flow import Flow, Lowering, LowerOptions
+from ptekit.targets.flow import Flow, Lowering, LowerOptions, VanishingAxes
 from ptekit.upstream.exir import lift_constants
+from ptekit.upstream.vanishing import emitting_vanishing_axes
 
 
 def to_edge_and_lower(flows: Mapping[str, Flow], options: LowerOptions) -> Lowering:
@@ -54,12 +55,15 @@ def partitions_of(edge: exir.EdgeProgramManager) -> list[Any]:
     return [part for program in programs_of(edge) for part in get_lowered_backend_modules(program.graph_module)]
 
 
-def to_executorch(edge: exir.EdgeProgramManager, *, inline_delegates: bool) -> exir.ExecutorchProgramManager:
+def to_executorch(
+    edge: exir.EdgeProgramManager, *, inline_delegates: bool, vanishing: Mapping[str, VanishingAxes] = {}
+) -> exir.ExecutorchProgramManager:
     # By default a buffer that the model updates starts out uninitialized.
     has_state = any(program.graph_signature.buffers_to_mutate for program in programs_of(edge))
     passes = [InitializedMutableBufferPass([""])] if has_state else []
     config = exir.ExecutorchBackendConfig(passes=passes, extract_delegate_segments=not inline_delegates)
-    return edge.to_executorch(config)
+    with emitting_vanishing_axes(vanishing):
+        return edge.to_executorch(config)
 
 
 def _cut_conversions(program: ExportedProgram, integer_io: IntegerIo) -> None:

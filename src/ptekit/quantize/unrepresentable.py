@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 
 from ptekit.capture.graph import Graph
@@ -20,7 +21,7 @@ _MASK = -9000.0
 # Past this ratio of ranges, the quieter tensor keeps fewer than 3 of its 8 bits.
 _MOST_RATIO = 32
 _JOINS = ("aten::cat", "aten::concat", "aten::stack", "aten::hstack", "aten::vstack")
-_LOGARITHMS = ("aten::log", "aten::log2", "aten::log10")
+_STEEP_NEAR_ZERO = ("aten::log", "aten::log2", "aten::log10", "aten::reciprocal", "aten::rsqrt")
 # These pass values on, so the quantizer gives both of their sides one scale.
 _MOVES = (
     *("aten::reshape", "aten::flatten", "aten::unflatten", "aten::permute", "aten::transpose", "aten::t"),
@@ -44,9 +45,17 @@ def unrepresentable(graph: Graph, samples: Iterable[Tensors]) -> set[int]:
             # A layer that reads the result has weights to suit each part, and calibration shows what that costs.
             if peaks and max(peaks) > _MOST_RATIO * min(peaks) and not any(map(is_layer, spread := _readers(node))):
                 found |= {node, *spread}
-        elif operator_name(node) in _LOGARITHMS:
+        elif operator_name(node) in _STEEP_NEAR_ZERO or _is_cast_to_integers(node):
             found |= {node, *_writers(node)}
     return {number for node in found if (number := origin(node)) is not None}
+
+
+def _is_cast_to_integers(node: fx.Node) -> bool:
+    """Such floats are indices or counts."""
+    if operator_name(node) not in ("aten::to", "aten::_to_copy"):
+        return False
+    before, after = node.all_input_nodes[0].meta["val"].dtype, node.meta["val"].dtype
+    return bool(before.is_floating_point and after in (torch.int64, torch.int32))
 
 
 def _readers(node: fx.Node) -> set[fx.Node]:
@@ -55,10 +64,12 @@ def _readers(node: fx.Node) -> set[fx.Node]:
 
 
 def _writers(node: fx.Node) -> set[fx.Node]:
-    """A logarithm magnifies the error of small values, back to the operation that computed them."""
-    source = node.all_input_nodes[0]
-    is_passing = operator_name(source) in (*_MOVES, "aten::add") and len(source.all_input_nodes) == 1
-    return {source, *(_writers(source) if is_passing else ())}
+    """The node magnifies its input's error, back to the operations that computed those values."""
+    found = set(node.all_input_nodes)
+    for source in node.all_input_nodes:
+        is_offset = operator_name(source) in (*_MOVES, "aten::add") and len(source.all_input_nodes) == 1
+        found |= _writers(source) if is_offset or operator_name(source) in _JOINS else set()
+    return found
 
 
 class _Ranges(fx.Interpreter):

@@ -6,11 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from torch import fx
+
 from ptekit.errors import PtekitError, UnlowerableError
 from ptekit.making import Made, Maker
 from ptekit.nodes import source_line
 from ptekit.plan import Plan, Remedy
 from ptekit.repair.probing import Prober
+from ptekit.tensors import tensors_in
+from ptekit.upstream.torch_internals import depends_on_values
 from ptekit.verify import Verdict
 
 MOST_REPAIRS = 8
@@ -36,15 +40,17 @@ def make_right(maker: Maker, plan: Plan, check: Callable[[Made], Verdict]) -> tu
             if not outcome[1].blames_back_end:
                 return outcome
         with maker.progress.stage("Repair"):
-            prober = Prober(maker, runs=isinstance(outcome, tuple))
-            number = prober.first_fault(plan) if repaired.total() < MOST_REPAIRS else None
-            if number is None:
+            prober = Prober(maker, outcome[0] if isinstance(outcome, tuple) else None)
+            if repaired.total() >= MOST_REPAIRS:
+                return _give_up(outcome, None)
+            known = None if isinstance(outcome, tuple) else outcome.operation
+            if (number := prober.first_fault(plan) if known is None else known) is None:
                 return _give_up(outcome, None)
             ref, line = maker.operations.refs[number], source_line(maker.operations.nodes[number])
             place = f"{ref} ({line})" if line else str(ref)
             remedies = next(_remedies_that_work(prober, plan, number), None)
             if remedies is None:
-                return _give_up(outcome, place)
+                return _give_up(outcome, _blame(place, maker.operations.nodes[number]))
         # Faults come in families, and each search takes many compiles.
         relatives = [index for index, other in enumerate(maker.operations.refs) if other.operator == ref.operator]
         is_family = repaired[ref.operator] >= 2
@@ -67,12 +73,18 @@ def _remedies_that_work(prober: Prober, plan: Plan, number: int) -> Iterator[tup
     return (own for own in candidates if prober.is_right(prober.revised(plan, own, [number]), number))
 
 
-def _give_up(outcome: tuple[Made, Verdict] | UnlowerableError, place: str | None) -> tuple[Made, Verdict]:
-    blame = f"The first operation at fault is {place}, and no repair helps. Write that part another way."
+def _blame(place: str, node: fx.Node) -> str:
+    advice = "Write that part another way."
+    if any(depends_on_values(size) for x in tensors_in(node.meta["val"]) for size in x.shape):
+        advice = "Its size depends on a tensor's values. Use a mask, or bound the size, as with torch._check(n <= 100)."
+    return f"The first operation at fault is {place}, and no repair helps. {advice}"
+
+
+def _give_up(outcome: tuple[Made, Verdict] | UnlowerableError, blame: str | None) -> tuple[Made, Verdict]:
     if isinstance(outcome, UnlowerableError):
-        raise PtekitError(f"{outcome}\n  {blame}") if place else outcome
+        raise PtekitError(f"{outcome}\n  {blame}") if blame else outcome
     made, verdict = outcome
-    if place:
+    if blame:
         verdict = replace(
             verdict, report=verdict.report.model_copy(update={"failures": (blame, *verdict.report.failures)})
         )

@@ -17,7 +17,7 @@ from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
 from ptekit.isolation import running
 from ptekit.lowering.caller import lower, serialize
-from ptekit.making import Maker
+from ptekit.making import Made, Maker
 from ptekit.nodes import origin
 from ptekit.plan import Plan, Remedy
 from ptekit.precision import Precision
@@ -25,6 +25,7 @@ from ptekit.runtime.session import Session
 from ptekit.tensors import Tensors, tensors_in
 from ptekit.verify.compare import Meter, mismatch
 from ptekit.verify.gates import Criteria
+from ptekit.verify.noise import still_graph
 from ptekit.verify.probes import probes
 from ptekit.verify.simulation import simulator
 
@@ -35,10 +36,10 @@ _GROSS_DB = 12.0
 
 
 class Prober:
-    def __init__(self, maker: Maker, *, runs: bool) -> None:
-        """Unless it `runs` the programs, it asks only whether they lower."""
-        self.maker, self.runs = maker, runs
-        self._graphs, self._inputs, self._attempts = cache(maker.graphs), cache(self._inputs_of), count(1)
+    def __init__(self, maker: Maker, made: Made | None) -> None:
+        """`made` is the program that failed its check. Without one, the question is only whether a graph lowers."""
+        self.maker, self.runs, self._doubtful = maker, made is not None, made.lowered.doubtful if made else {}
+        self._graphs, self._inputs, self._attempts = cache(maker.graph), cache(self._inputs_of), count(1)
 
     def first_fault(self, plan: Plan) -> int | None:
         refs = self.maker.operations.refs
@@ -59,7 +60,7 @@ class Prober:
         maker, method = self.maker, self.maker.operations.refs[last].method
         maker.progress.show(f"Looking for the operation at fault: attempt {next(self._attempts)}")
         try:
-            graph = self._graphs(plan)[method]
+            graph = still_graph(self._graphs(plan, method))
             graph = graph if is_whole else _up_to(graph, last)
             options = replace(maker.options_for(plan, {FORWARD: graph}), etrecord=False, dump_delegates=False)
             binary = lower({FORWARD: serialize(graph)}, maker.target, options).binary
@@ -83,13 +84,16 @@ class Prober:
     def _inputs_of(self, name: str) -> list[Tensors]:
         method, most = self.maker.methods[name], self.maker.target.check_samples
         with running(FlatModule(method.captured.model), copy_weights=True) as eager:
-            cases = [inputs for _, inputs, _ in probes(method.captured, eager, _FRESH_INPUTS, [])]
+            cases = [
+                inputs
+                for _, inputs, _ in probes(method.captured, eager, _FRESH_INPUTS, [], self._doubtful.get(name, ()))
+            ]
         return cases + [sample.inputs for sample in islice(method.dataset or (), min(_SAMPLES, most))]
 
 
 def _up_to(graph: Graph, last: int) -> Graph:
     """Cut the graph after an operation. The outputs are the computed tensors that the rest would have read."""
-    graph = replace(graph.fork(), state=())
+    graph = replace(graph.fork(), state=(), vanishing={})
     nodes = list(graph.module.graph.nodes)
     cut = next(
         index

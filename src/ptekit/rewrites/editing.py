@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ptekit.nodes import operator_name
+from ptekit.upstream.decompositions import Tracer, as_written
 
 _PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
 
@@ -23,6 +25,13 @@ def fake_mode(graph: fx.Graph) -> Any:
     return graph.find_nodes(op="placeholder")[0].meta["val"].fake_mode
 
 
+@contextmanager
+def on_fake_values(graph: fx.Graph) -> Iterator[None]:
+    """For calls outside a trace. The next trace would otherwise look for any sizes that these make up."""
+    with (mode := fake_mode(graph)), mode.shape_env.ignore_fresh_unbacked_symbols():
+        yield
+
+
 def constant_value(module: fx.GraphModule, node: Any) -> Tensor | None:
     """Return the tensor that `node` reads, if no call of the model changes it."""
     if not isinstance(node, fx.Node) or node.op != "get_attr":
@@ -33,12 +42,15 @@ def constant_value(module: fx.GraphModule, node: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
-def add_constant(module: fx.GraphModule, value: Tensor, before: fx.Node) -> fx.Node:
+def add_constant(module: fx.GraphModule, value: Tensor | fx.GraphModule, before: fx.Node) -> fx.Node:
     with module.graph.inserting_before(before):
         node = module.graph.create_node("get_attr", "pending", name=f"constant_{before.name}")
     node.target = node.name
     while hasattr(module, node.target):
         node.target += "_"
+    if isinstance(value, fx.GraphModule):  # The body of a loop.
+        module.add_module(node.target, value)
+        return node
     value = value.detach().contiguous()
     module.register_buffer(node.target, value)
     node.meta["val"] = fake_mode(module.graph).from_tensor(value, static_shapes=True)
@@ -56,31 +68,60 @@ def add_call(before: fx.Node, operator: Callable[..., Any], *args: Any, **kwargs
 def refresh(node: fx.Node) -> None:
     """Work out the node's shape and dtype again, from its inputs'."""
     assert callable(node.target)
-    with fake_mode(node.graph):
+    with on_fake_values(node.graph):
         node.meta["val"] = node.target(*value_of(node.args), **value_of(node.kwargs))
     node.meta.pop("tensor_meta", None)
 
 
 def replace_with(
-    node: fx.Node,
-    function: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    refine: Callable[[fx.GraphModule, Sequence[Any]], fx.GraphModule] = lambda traced, values: traced,
-) -> None:
-    """Replace `node` by the operators that `function(**arguments)` runs, unless that returns NotImplemented."""
+    node: fx.Node, function: Callable[..., Any], arguments: Mapping[str, Any], tracer: Tracer = as_written
+) -> list[fx.Node]:
+    """Replace `node` by the operators that `function(**arguments)` runs, and give them.
+
+    If the function returns NotImplemented, the node stays.
+    """
+    previous = node.prev
+    if (result := trace_before(node, function, arguments, tracer)) is None:
+        return []
+    added = []
+    while (previous := previous.next) is not node:
+        added.append(previous)
+    if isinstance(result, fx.Node):
+        node.replace_all_uses_with(result)
+    for item in list(node.users):  # Each takes one of several results.
+        if item.users:
+            item.replace_all_uses_with(result[item.args[1]])
+        node.graph.erase_node(item)
+    node.graph.erase_node(node)
+    return added
+
+
+def inline(node: fx.Node, tracer: Tracer, kernel: Callable[..., Any] | None = None) -> list[fx.Node]:
+    """Replace `node` by the operators that the tracer takes it, or a kernel for it, apart into."""
+    operator: Any = kernel or node.target
+    arguments = {"args": node.args, "kwargs": node.kwargs}
+    return replace_with(node, lambda args, kwargs: operator(*args, **kwargs), arguments, tracer)
+
+
+def trace_before(
+    node: fx.Node, function: Callable[..., Any], arguments: Mapping[str, Any], tracer: Tracer = as_written
+) -> Any:
+    """Insert the operators that `function(**arguments)` runs. Give its result as nodes, or None for NotImplemented."""
     # The tracer tells inputs apart by identity, and one node may serve as several arguments.
     distinct: dict[fx.Node, None] = {}
     fx.map_arg(dict(arguments), distinct.setdefault)
+    nestings = []
 
     def on_values(*values: Any) -> Any:
         result = function(**fx.map_arg(dict(arguments), dict(zip(distinct, values, strict=True)).__getitem__))
-        return None if result is NotImplemented else tuple(result) if isinstance(result, tuple) else result
+        leaves, nesting = tree_flatten(None if result is NotImplemented else result)
+        nestings.append(nesting)
+        return leaves
 
     with fake_mode(node.graph):
-        values = value_of(list(distinct))
-        traced = refine(make_fx(on_values, pre_dispatch=True)(*values), values)
-    if traced.graph.output_node().args[0] is None:
-        return
+        traced = tracer(on_values, value_of(list(distinct)))
+    if list(traced.graph.output_node().args[0]) == [None]:  # type: ignore[arg-type]
+        return None
     traced.graph.eliminate_dead_code()
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), distinct, strict=True))
     for constant in traced.graph.find_nodes(op="get_attr"):
@@ -88,17 +129,11 @@ def replace_with(
         copies[constant] = add_constant(node.graph.owning_module, getattr(traced, constant.target), node)
     known = set(copies.values())
     with node.graph.inserting_before(node):
-        result = node.graph.graph_copy(traced.graph, copies)
+        leaves: Any = node.graph.graph_copy(traced.graph, copies)
     for new in set(copies.values()) - known:
         _inherit(new, node)
         new.meta["stands_for"] = operator_name(node)
-    if isinstance(result, fx.Node):
-        node.replace_all_uses_with(result)
-    for item in list(node.users):  # Each takes one of several results.
-        if item.users:
-            item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index,arg-type]
-        node.graph.erase_node(item)
-    node.graph.erase_node(node)
+    return tree_unflatten(leaves, nestings[0])
 
 
 def _inherit(new: fx.Node, old: fx.Node) -> None:

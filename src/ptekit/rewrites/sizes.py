@@ -2,30 +2,34 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ptekit.nodes import operator_name
+from ptekit.nodes import is_operation, operator_name
 from ptekit.rewrites.editing import add_call, value_of
-from ptekit.upstream.torch_internals import SIZE_FUNCTIONS, named_arguments
+from ptekit.tensors import tensors_in
+from ptekit.upstream.torch_internals import named_arguments
 
 aten = torch.ops.aten
 
-# The runtime's arithmetic on plain numbers has the last four, and none of the others.
+# The runtime's arithmetic on plain numbers has the last five, and none of the others.
 _ON_TENSORS = {
     operator.pow: aten.pow.Tensor_Tensor,
-    **{function: getattr(aten, name).default for name, function in SIZE_FUNCTIONS.items()},
+    torch.sym_sqrt: aten.sqrt.default,
+    operator.neg: aten.neg.default,
     operator.add: aten.add.Tensor,
     operator.sub: aten.sub.Tensor,
     operator.mul: aten.mul.Tensor,
     operator.truediv: aten.div.Tensor,
 }
-_LACKING = list(_ON_TENSORS)[:-4]
+_LACKING = list(_ON_TENSORS)[:-5]
 _TAKE_A_TENSOR = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
 
 
@@ -48,10 +52,19 @@ def dynamic_squeezes(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[int]]]:
 
 
 def sizes_as_tensors(module: fx.GraphModule) -> None:
-    """Compute a factor such as `length ** -0.5` on tensors of one element."""
+    """Compute a number such as `length ** -0.5` on tensors of one element."""
     for node in list(module.graph.nodes):
-        if node.target in _TAKE_A_TENSOR and _needs_tensors(node.args[1]) and value_of(node).is_floating_point():
-            node.update_arg(1, add_call(node, aten.to.dtype, _as_tensor(node.args[1], node), value_of(node).dtype))
+        if node.target is math.floor:  # The runtime rounds only up, or toward zero.
+            negated = add_call(node, math.ceil, add_call(node, operator.neg, node.args[0]))
+            node.replace_all_uses_with(add_call(node, operator.neg, negated))
+        elif node.target is operator.pow and isinstance(power := node.args[1], int) and 0 < power <= 4:
+            node.replace_all_uses_with(reduce(partial(add_call, node, operator.mul), [node.args[0]] * power))
+        for number in filter(_needs_tensors, node.all_input_nodes) if is_operation(node) else ():
+            tensor, dtype = _as_tensor(number, node), tensors_in(value_of(node))[0].dtype
+            if node.target in _TAKE_A_TENSOR and number is node.args[1] and dtype.is_floating_point:
+                node.update_arg(1, add_call(node, aten.to.dtype, tensor, dtype))
+            elif isinstance(value_of(number), torch.SymFloat):
+                node.replace_input_with(number, add_call(node, aten.item.default, tensor))
 
 
 def _needs_tensors(number: Any) -> bool:

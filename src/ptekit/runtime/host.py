@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import statistics
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -52,10 +52,8 @@ def measure(handle: int, inputs: bytes) -> Latency:
     return Latency(median_ms=round(1e3 * statistics.median_low(seconds), 3), threads=thread_count())
 
 
-def missing_kernels(kernels: Collection[str]) -> list[str]:
-    return sorted(
-        name.partition(".")[0] for name in set(kernels) - set(stock_runtime().operator_registry.operator_names)
-    )
+def kernel_names() -> frozenset[str]:
+    return frozenset(stock_runtime().operator_registry.operator_names)
 
 
 def describe(

@@ -20,7 +20,7 @@ class _Field:
     """The numbers of the fields that are read."""
 
     PLANS, INLINE_DATA, SEGMENTS = 1, 3, 4  # Program
-    NAME, INPUTS, DELEGATES = 0, 3, 7  # ExecutionPlan
+    NAME, INPUTS, OPERATORS, DELEGATES = 0, 3, 6, 7  # ExecutionPlan
     BACKEND, REFERENCE, SPECS = 0, 1, 2  # BackendDelegate
     WEIGHT_SEGMENTS, NAMED_DATA = 1, 2  # FlatTensor
     FIRST, SECOND = 0, 1  # The small tables: key and value, location and index, offset and size.
@@ -59,6 +59,17 @@ def read_methods(pte: bytes, origin: str) -> list[MethodEntry]:
             )
             for plan in _tables(root, _Field.PLANS)
         ]
+
+
+def with_operator_renamed(pte: bytes, old: str, new: str) -> bytes:
+    """Give a copy that calls another kernel, whose name must be no longer."""
+    copy = bytearray(pte)
+    for plan in _tables(_root(pte), _Field.PLANS):
+        for operator in _tables(plan, _Field.OPERATORS):
+            if _text(operator, _Field.FIRST) == old:
+                start = operator.Vector(_offset(operator, _Field.FIRST))
+                struct.pack_into(f"<I{len(old)}s", copy, start - 4, len(new), new.encode())
+    return bytes(copy)
 
 
 def read_weights(ptd: bytes, origin: str) -> dict[str, memoryview]:

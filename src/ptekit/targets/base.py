@@ -47,6 +47,8 @@ class Target(ABC):
     is_accelerator: ClassVar[bool] = False
     """If so, a file in which nothing is delegated is refused: it would be the target's in name only."""
     has_dynamic_shapes: ClassVar[bool] = True
+    has_loops: ClassVar[bool] = False
+    """Whether a graph may hold a loop. Otherwise a recurrent layer over a dynamic length is unrolled."""
     has_methods: ClassVar[bool] = False
     """Whether a program can hold methods other than `forward`."""
     takes_sdk_python: ClassVar[bool] = False

@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 Forward = Callable[[Sequence["Tensor"]], Sequence["Tensor"]]
+Setting = Mapping[str, int]
+"""For each symbol of the dynamic axes, a position in their `sizes`."""
+VanishingAxes = Mapping[int, tuple[int, ...]]
+"""By output, the dynamic axes that it loses when their size is 1."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class LowerOptions:
     dump_delegates: bool = False
     dynamic_axes: Mapping[str, Sequence[DynamicAxis]] = field(default_factory=dict)
     """What each method promises to take."""
+    vanishing_axes: Mapping[str, VanishingAxes] = field(default_factory=dict)
     method: str = FORWARD
     """The method that a flow is for."""
 

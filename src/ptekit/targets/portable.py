@@ -11,6 +11,7 @@ from ptekit.targets.base import COMMON_REWRITES, Target
 class Portable(Target):
     name = "portable"
     summary = "Any CPU, on ExecuTorch's own kernels: the smallest runtime, and slow"
+    has_loops = True
     has_methods = True
     check_samples = 16
 

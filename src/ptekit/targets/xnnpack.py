@@ -25,6 +25,7 @@ class Xnnpack(Target):
     name = "xnnpack"
     summary = "Arm and x86 CPUs"
     backend_id = "XnnpackBackend"
+    has_loops = True
     has_methods = True
     compiler_modules = ("executorch.backends.xnnpack.partition.xnnpack_partitioner",)
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import fx
-
-SIZE_FUNCTIONS = {"sqrt": torch._sym_sqrt, "log2": torch._sym_log2}  # type: ignore[attr-defined]
-"""The functions of `math` that the tracer can follow on a dynamic size."""
+from torch import Tensor, fx
+from torch._export.serde import serialize
+from torch._higher_order_ops.scan import scan_op
+from torch._library.custom_ops import OPDEFS
 
 
 def largest(size: Any) -> int:
@@ -16,10 +20,47 @@ def largest(size: Any) -> int:
     return size if isinstance(size, int) else int(size.node.shape_env.bound_sympy(size.node.expr).upper)
 
 
+def depends_on_values(number: Any) -> bool:
+    """Tell whether a number comes from a tensor's values, as that of `item()` does, and not only from sizes."""
+    return isinstance(number, torch.SymInt | torch.SymFloat) and number.node.hint is None
+
+
 def limit(size: Any, most: int) -> None:
     """torch.export applies a `Dim.DYNAMIC`'s maximum only after tracing."""
     if not isinstance(size, int) and size.node.expr.is_Symbol:
         size.node.shape_env.constrain_symbol_range(size.node.expr, 0, most)
+
+
+def loop(body: Callable[..., list[Tensor]], carried: list[Tensor], rows: list[Tensor], fixed: Sequence[Tensor]) -> Any:
+    """`body(*carried, *one_of_each_rows, *fixed)` gives the new carried values, and then what is to be stacked."""
+    return scan_op(body, carried, rows, tuple(fixed))
+
+
+def serializing_ceil() -> AbstractContextManager[Any]:
+    """The runtime can round a size up, but torch's archive does not list that among the operators on sizes."""
+    return patch.object(serialize, "_SYM_OPS", serialize._SYM_OPS | {math.ceil})
+
+
+def is_foreign(node: fx.Node) -> bool:
+    """Tell whether the operator comes from a library other than PyTorch's own."""
+    own = ("aten", "prims", "quantized_decomposed", "torchao")
+    return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace not in own
+
+
+def python_kernel(operator: Any) -> Callable[..., Any] | None:
+    """Give the function that a library defined its operator by, if that may be written with other operators."""
+    if operator._can_decompose():
+        return operator.decompose  # type: ignore[no-any-return]
+    return getattr(OPDEFS.get(operator.name()), "_init_fn", None)
+
+
+def is_random(node: fx.Node) -> bool:
+    """Torch's tag is also on dropout and attention that are switched off."""
+    if not is_aten(node) or torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    own = named_arguments(node)
+    chance = own.get("dropout_p", own.get("dropout", own.get("p") if "train" in own else 1))
+    return own.get("train", own.get("training")) is not False and chance != 0
 
 
 def is_aten(node: fx.Node) -> bool:

@@ -38,7 +38,7 @@ def verify(
         else:
             judge = Judge(subject, dataset, seen[-1], criteria)
             reports[subject.method] = judge.report()
-            is_wrong |= judge.is_wrong
+            is_wrong |= bool(judge.back_end_failures)
     return Verdict(CheckReport.joined(reports), seen, is_wrong and subjects[0].target.evidence().is_of_the_file)
 
 

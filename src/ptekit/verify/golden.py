@@ -23,6 +23,7 @@ from ptekit.schema import Schema
 from ptekit.tensors import fresh_copies
 from ptekit.verify.compare import Meter, Trial, faults, mismatch
 from ptekit.verify.gates import Criteria, float_gate, golden_gate
+from ptekit.verify.noise import still_binary
 from ptekit.verify.observe import Observations
 from ptekit.verify.rounding import with_rounding_loss
 
@@ -40,11 +41,13 @@ class _Index(Schema):
     outputs: tuple[str, ...]
     pending: Precision | None = None
     """The float gate that the file has yet to pass. The accepted outputs are then that gate's yardstick."""
+    is_random: bool = False
+    """Whether the cases were run with the program's noise held still."""
 
 
 def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
     tensors: dict[str, Tensor] = {}
-    indexes = {}
+    indexes, digest = {}, hashlib.sha256(seen[0].subject.binary.pte).hexdigest()
     for own in seen:
         subject = own.subject
         prefix = "" if subject.method == FORWARD else f"{subject.method}/"
@@ -52,18 +55,19 @@ def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
         room = _MOST_BYTES_PENDING if is_pending else _MOST_BYTES
         trials = _leading(own.trials[: own.probe_count], room // len(seen))
         if is_pending:
-            measured = with_rounding_loss(trials, subject.captured.graph)
+            measured = with_rounding_loss(trials, own.reference_graph)
             trials = [replace(trial, actual=trial.tolerated or trial.expected) for trial in measured]
         for case, trial in enumerate(trials):
             for kind, part in {"input": trial.inputs, "eager": trial.expected, "accepted": trial.actual}.items():
                 tensors |= {f"{prefix}{case}/{kind}/{i}": x for i, x in enumerate(fresh_copies(part))}
         indexes[prefix + _INDEX] = _Index(
-            program_sha256=hashlib.sha256(subject.binary.pte).hexdigest(),
+            program_sha256=digest,
             min_db=criteria.golden_db(subject.precision),
             cases=tuple(trial.name for trial in trials),
             inputs=len(trials[0].inputs),
             outputs=tuple(subject.captured.signature.output_names),
             pending=subject.precision if is_pending else None,
+            is_random=own.is_random,
         ).model_dump_json()
     return safetensors.torch.save(tensors, indexes)
 
@@ -108,6 +112,8 @@ def _read(file: Any, prefix: str, path: Path) -> tuple[_Index, list[Trial]]:
 
 def _check(method: LoadedMethod, index: _Index, cases: Sequence[Trial], min_db: float | None) -> CheckReport:
     trials, meter, evidence = [], Meter(len(index.outputs)), method.target.evidence()
+    if index.is_random:
+        method = LoadedMethod(still_binary(method.binary), method.name, method.target, "the program")
     for case in cases:
         actual = method.run(case.inputs)
         if fault := mismatch(case.name, case.expected, actual, index.outputs):

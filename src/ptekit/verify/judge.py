@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import takewhile
 
 from ptekit.data import Dataset
@@ -33,14 +34,13 @@ class Judge:
         boards = (seen.scores, seen.simulated_scores) if has_data else ()
         self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
-        self.is_wrong = False
         if subject.target.evidence() is Evidence.NOT_RUN:
             self._notes.append(
                 f"To finish, take the saved files to a machine for {subject.target}, and run 'ptekit check' there."
             )
 
     def report(self) -> CheckReport:
-        failures = tuple(self._quantized_failures() if self._subject.precision.is_quantized else self._float_failures())
+        failures = (*self._accuracy_failures(), *self.back_end_failures)
         outputs = zip(self._names, self._sqnr_db, self._sqnr_against_simulation(), strict=True)
         return CheckReport(
             evidence=self._subject.target.evidence(),
@@ -52,26 +52,32 @@ class Judge:
             failures=failures,
         )
 
+    @cached_property
+    def back_end_failures(self) -> tuple[str, ...]:
+        """Those that the loss of a narrower type does not explain."""
+        return tuple(self._simulation_failures() if self._subject.precision.is_quantized else self._float_failures())
+
     def _float_failures(self) -> Iterator[str]:
         subject, trials = self._subject, self._seen.trials
         gate = float_gate(subject.precision, self._criteria)
         # The yardstick is costly, and most programs pass without it.
         if not faults(trials, self._names, gate):
             return
-        if found := faults(with_rounding_loss(trials, subject.captured.graph), self._names, gate):
-            self.is_wrong = True
+        if found := faults(with_rounding_loss(trials, self._seen.reference_graph), self._names, gate):
             exact = subject.target.precisions()[0]
             other = "another target" if subject.precision is exact else f"-p {exact}"
             advice = f"Use {other}, or accept the error with --min-sqnr."
             if subject.precision is Precision.FP32:
-                advice = "Look for randomness, branches on sizes or state outside buffers, or try another target."
+                advice = "\n  ".join(subject.captured.suspicions()) or "Try another target."
             elif all(x.abs().max() < _TINY for x in trials[0].expected if x.is_floating_point() and x.numel()):
                 advice = f"The outputs are below {_TINY:g}, where float16 runs out of digits. Are the weights trained?"
             yield f"Against the eager model, {'; '.join(found[:3])}.\n  {advice}"
         elif min(self._sqnr_db) < gate.min_db:
             self._notes.append("An output is below the SQNR gate, but eager itself loses about as much to rounding.")
 
-    def _quantized_failures(self) -> Iterator[str]:
+    def _accuracy_failures(self) -> Iterator[str]:
+        if not self._subject.precision.is_quantized:
+            return
         if self._is_on_noise:
             self._notes.append("The data was made up, so accuracy was not judged. Use real data before you ship this.")
             if not self._seen.simulated and self._subject.lowered_graph is None:
@@ -82,9 +88,10 @@ class Judge:
             if not self._subject.captured.precision or self._criteria.min_sqnr is not None:
                 yield from self._sqnr_failures()
                 yield from self._channel_failures()
+
+    def _simulation_failures(self) -> Iterator[str]:
         trials = list(map(against_the_nearer, self._seen.trials, self._seen.simulated))
         if found := faults(trials, self._names, simulation_gate(self._subject.target)):
-            self.is_wrong = True
             yield (
                 f"Against the simulated quantized graph, {'; '.join(found[:3])}.\n"
                 f"  That is beyond rounding: {self._subject.target} computes something else. Use another precision."

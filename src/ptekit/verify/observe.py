@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from itertools import islice
@@ -16,16 +17,16 @@ from ptekit.errors import CheckError, PtekitError, explained
 from ptekit.evidence import Evidence
 from ptekit.integer_io import IntegerIo
 from ptekit.isolation import Runner, running
-from ptekit.nodes import source_line
 from ptekit.precision import Precision
 from ptekit.progress import Progress
 from ptekit.report import CheckReport, Latency
-from ptekit.rewrites.sizes import dynamic_squeezes
 from ptekit.runtime.session import Session
 from ptekit.targets.base import Target
+from ptekit.targets.flow import Setting
 from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import Scoreboard
 from ptekit.verify.compare import Meter, Trial, mismatch
+from ptekit.verify.noise import draws_noise, scatter_faults, still_binary, still_graph, still_reference
 from ptekit.verify.probes import probes
 from ptekit.verify.simulation import simulator
 
@@ -46,6 +47,8 @@ class Subject:
     lowered_graph: Graph | None
     """What went into the compiler, if known. For a quantized program this is the simulation."""
     integer_io: IntegerIo = field(default_factory=IntegerIo)
+    doubtful: Sequence[Setting] = ()
+    """Sizes at which an assumption of the lowering is false."""
 
 
 class Observations:
@@ -64,6 +67,8 @@ class Observations:
         self.notes: list[str] = []
         self.inputs_run = 0
         self.latency: Latency | None = None
+        self.is_random = draws_noise(graph := subject.captured.graph)
+        self.reference_graph = still_reference(graph) if self.is_random else graph
         with ExitStack() as stack:
             session = self._set_up(stack)
             self._probe(samples, dataset is not None, progress)
@@ -72,10 +77,14 @@ class Observations:
                 self._sample(dataset, samples, progress)
             if session and self._evidence is Evidence.RAN:
                 self.latency = session.measure(subject.integer_io.encode(subject.captured.graph.example))
+        if self.is_random:
+            self._compare_scatter()
 
     def _set_up(self, stack: ExitStack) -> Session | None:
         subject, graph = self.subject, self.subject.lowered_graph
-        self._eager = stack.enter_context(running(FlatModule(subject.captured.model), copy_weights=True))
+        reference = self.reference_graph.module if self.is_random else FlatModule(subject.captured.model)
+        graph = still_graph(graph) if graph and self.is_random else graph
+        self._eager = stack.enter_context(running(reference, copy_weights=True))
         self._simulate: Runner | None = None
         self._run: Runner
         if graph and self._evidence.is_of_the_graph:
@@ -86,14 +95,30 @@ class Observations:
             graph = without_rounding(graph or subject.captured.graph)
         if graph and subject.precision.is_quantized:
             self._simulate = stack.enter_context(running(simulator(graph, subject.precision, subject.target)))
-        session = stack.enter_context(closing(Session(subject.binary, subject.target, subject.method)))
-        self._run = lambda inputs: subject.integer_io.decode(session.run(subject.integer_io.encode(inputs)))
+        session, self._run = self._open(still_binary(subject.binary) if self.is_random else subject.binary, stack)
         return session
+
+    def _open(self, binary: Binary, stack: ExitStack) -> tuple[Session, Runner]:
+        integer_io = self.subject.integer_io
+        session = stack.enter_context(closing(Session(binary, self.subject.target, self.subject.method)))
+        return session, lambda inputs: integer_io.decode(session.run(integer_io.encode(inputs)))
+
+    def _compare_scatter(self) -> None:
+        """With state, each draw would start from the last, and two right programs would drift apart."""
+        captured = self.subject.captured
+        self.notes.append("The model draws random numbers. The figures are those with its noise held still.")
+        if self._evidence is not Evidence.RAN or captured.graph.state:
+            return
+        with ExitStack() as stack:
+            eager = stack.enter_context(running(FlatModule(captured.model), copy_weights=True))
+            _, run = self._open(self.subject.binary, stack)
+            if failures := tuple(scatter_faults(eager, run, self.trials[0], self._names)):
+                raise CheckError(failures[0], CheckReport(evidence=self._evidence, failures=failures))
 
     def _probe(self, samples: int, has_data: bool, progress: Progress) -> None:
         stands_for_data = self.subject.precision.is_quantized and not has_data
         fresh = min(samples, _FRESH_INPUTS_WITHOUT_DATA if stands_for_data else _FRESH_INPUTS)
-        cases = probes(self.subject.captured, self._eager, fresh, self.notes)
+        cases = probes(self.subject.captured, self._eager, fresh, self.notes, self.subject.doubtful)
         for name, inputs, expected in progress.count(cases, "input"):
             self.on_probes.add(expected, self._try_file(name, inputs, expected, keep=True))
 
@@ -113,20 +138,12 @@ class Observations:
             if simulate:
                 self.simulated_scores.add(sample, expected, self.simulated[-1] if is_kept else simulate(sample.inputs))
 
-    def _rank_advice(self) -> str:
-        for node, _ in dynamic_squeezes(self.subject.captured.graph.module.graph):
-            return (
-                f".\n  A program's ranks are fixed, but squeeze drops a dynamic size of 1, at {source_line(node)}\n"
-                "  Name the axis to drop, as in squeeze(-1), or start the range at 2."
-            )
-        return ""
-
     def _try_file(self, name: str, inputs: Tensors, expected: Tensors, *, keep: bool) -> Tensors:
         try:
             with explained("the graph does not run"):
                 actual = self._run(inputs)
             fault = mismatch(name, expected, actual, self._names)
-            fault = fault and fault + self._rank_advice()
+            fault = fault and "\n  ".join([fault, *self.subject.captured.suspicions()])
         except PtekitError as error:
             fault = f"On {name}, {error}"
         if fault:

@@ -11,25 +11,34 @@ from ptekit.capture import Captured
 from ptekit.errors import explained
 from ptekit.invent import Daring, invent_inputs
 from ptekit.isolation import Runner, borrowed
+from ptekit.targets.flow import Setting
 from ptekit.tensors import Tensors
 
 Shapes = Sequence[Sequence[int]]
 
 
-def probes(captured: Captured, eager: Runner, fresh: int, notes: list[str]) -> Iterator[tuple[str, Tensors, Tensors]]:
-    """Yield a name, inputs and eager's outputs for the example, fresh inputs of all sizes, and the example again."""
+def probes(
+    captured: Captured, eager: Runner, fresh: int, notes: list[str], doubtful: Sequence[Setting] = ()
+) -> Iterator[tuple[str, Tensors, Tensors]]:
+    """Yield a name, inputs and eager's outputs for the example, fresh inputs of all sizes, and the example again.
+
+    `doubtful` has sizes at which an assumption of the lowering is false.
+    """
     example, rng = captured.graph.example, np.random.default_rng(2)
     with explained("the model does not run on its example inputs"):
         expected = eager(example)
     yield "the example", example, expected
     must_be_finite = [bool(x.isfinite().all()) for x in expected]
     for number, shapes in enumerate(_shapes(captured, rng, fresh)):
-        name = f"a fresh input of shape {', '.join(str(list(shape)) for shape in shapes[:3])}"
+        name = _name(shapes)
         # Every other input only shuffles the example, which keeps its distribution whatever that is.
         if case := _first_valid(captured, eager, rng, shapes, list(Daring)[number % 2 :], must_be_finite):
             yield name, *case
         else:
             notes.append(f"The model itself rejects {name}, so the file was not tried on it.")
+    for shapes in _doubtful_shapes(captured, doubtful):
+        if case := _first_valid(captured, eager, rng, shapes, list(Daring), must_be_finite):
+            yield _name(shapes), *case
     yield "the example, called again", example, eager(example)
 
 
@@ -37,9 +46,28 @@ def random_inputs(captured: Captured, eager: Runner, rng: np.random.Generator) -
     """Make up one input that the model takes, with sizes anywhere within bounds."""
     example, specs = captured.graph.example, captured.signature.inputs
     setting = {axis.symbol: rng.uniform() for spec in specs for axis in spec.axes.values()}
-    must_be_finite = [bool(x.isfinite().all()) for x in eager(example)]
-    case = _first_valid(captured, eager, rng, _sizes(captured, setting), list(Daring), must_be_finite)
+    case = valid_case(captured, eager, rng, _sizes(captured, setting))
     return case[0] if case else example
+
+
+def valid_case(
+    captured: Captured, eager: Runner, rng: np.random.Generator, shapes: Shapes
+) -> tuple[Tensors, Tensors] | None:
+    """Make up inputs of these shapes, and give them with eager's outputs, unless the model rejects them."""
+    with borrowed(captured.model.module) if captured.graph.state else nullcontext():
+        must_be_finite = [bool(x.isfinite().all()) for x in eager(captured.graph.example)]
+    return _first_valid(captured, eager, rng, shapes, list(Daring), must_be_finite)
+
+
+def _name(shapes: Shapes) -> str:
+    return f"a fresh input of shape {', '.join(str(list(shape)) for shape in shapes[:3])}"
+
+
+def _doubtful_shapes(captured: Captured, doubtful: Sequence[Setting]) -> list[Shapes]:
+    """Tracing takes every dynamic size to be at least 2, and may have assumed more."""
+    graph = captured.graph
+    settings = [*graph.smallest_settings()[:-1], *captured.guards.doubtful(), *doubtful]
+    return list({str(shapes): shapes for shapes in map(graph.shapes_at, settings)}.values())
 
 
 def _first_valid(

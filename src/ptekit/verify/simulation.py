@@ -12,7 +12,7 @@ from torch.fx.node import map_aggregate
 from ptekit.capture.graph import Graph
 from ptekit.nodes import is_conversion, is_layer, operator_name
 from ptekit.precision import Precision
-from ptekit.rewrites.editing import constant_value
+from ptekit.rewrites.editing import add_call, constant_value
 from ptekit.rewrites.sizes import fixed_ranks
 from ptekit.targets.base import Target
 
@@ -23,6 +23,11 @@ _TF32_BITS = -(1 << 13)
 def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
     graph = graph.fork()
     fixed_ranks(graph.module)
+    output = graph.module.graph.output_node()
+    results = list(output.args[0])  # type: ignore[arg-type]
+    for index, axes in graph.vanishing.items():
+        results[index] = add_call(output, torch.ops.aten.squeeze.dims, results[index], axes)
+    output.args = (tuple(results),)
     if precision in target.relaxed.values():
         return _Interpreted(graph.module, _AllInFloat16)
     if precision.is_narrow_float:

@@ -1,7 +1,8 @@
-"""Remainders, running products and norms."""
+"""Elementwise functions, running products and norms."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,27 @@ def remainder(x: Tensor, other: Tensor | int | float) -> Any:
         return NotImplemented
     divisor = torch.zeros_like(rest) + other
     return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+def _sign_bit(x: Tensor) -> Tensor:
+    return (x < 0) | (1 / x < 0) if x.is_floating_point() else x < 0
+
+
+def _hypotenuse(x: Tensor, other: Tensor) -> Tensor:
+    """Scaled, since the squares may overflow or vanish."""
+    unit = torch.maximum(x.abs(), other.abs()).clamp(torch.finfo(x.dtype).tiny, torch.finfo(x.dtype).max)
+    x, other = x / unit, other / unit
+    return (x * x + other * other).sqrt() * unit
+
+
+def _ignoring_nan(choose: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tensor]:
+    return lambda x, other: choose(torch.where(x.isnan(), other, x), torch.where(other.isnan(), x, other))
+
+
+def _bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    halfway = torch.nn.functional.linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    result: Tensor = (halfway * input1.unsqueeze(-2)).sum(-1)
+    return result if bias is None else result + bias
 
 
 def _scan(x: Tensor, dim: int, join: Callable[[Tensor, Tensor], Tensor], neutral: float) -> Tensor:
@@ -58,6 +80,22 @@ def instance_norm(x: Tensor, use_input_stats: bool, **others: Any) -> Any:
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.remainder.Scalar: remainder,
     aten.remainder.Tensor: remainder,
+    **dict.fromkeys(
+        (aten.__lshift__.Scalar, aten.__lshift__.Tensor), lambda x, other: aten.bitwise_left_shift(x, other)
+    ),
+    **dict.fromkeys(
+        (aten.__rshift__.Scalar, aten.__rshift__.Tensor), lambda x, other: aten.bitwise_right_shift(x, other)
+    ),
+    aten._neg_view.default: lambda x: -x,
+    aten.signbit.default: _sign_bit,
+    aten.hypot.default: _hypotenuse,
+    aten.fmax.default: _ignoring_nan(torch.maximum),
+    aten.fmin.default: _ignoring_nan(torch.minimum),
+    aten.exp2.default: lambda x: 2.0**x,
+    aten.erfc.default: lambda x: 1 - x.erf(),
+    aten.angle.default: lambda x: torch.where(x.isnan(), x, (x < 0) * math.pi),
+    aten.bilinear.default: _bilinear,
+    aten.empty_permuted.default: lambda size, dtype, **_: torch.zeros(size, dtype=dtype),
     aten.cumprod.default: cumprod,
     aten.cummax.default: cummax,
     aten.logcumsumexp.default: lambda x, dim: _scan(x, dim, torch.logaddexp, -torch.inf),

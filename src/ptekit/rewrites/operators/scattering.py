@@ -63,8 +63,24 @@ def embedding_bag(
     return (index_reduce(empty, 0, owners, rows, _BAG_MODES[mode], include_self=False)[:-1],)
 
 
+def histogram(x: Tensor, bins: int, min: float, max: float) -> Tensor:
+    x = x.flatten()
+    low, high = (x.amin(), x.amax()) if min == max else (x.new_full((), min), x.new_full((), max))
+    low, high = torch.where(low == high, low - 1, low), torch.where(low == high, high + 1, high)
+    is_inside = (x >= low) & (x <= high)
+    places = ((x - low) * bins / (high - low)).masked_fill(~is_inside, 0).long().clamp(max=bins - 1)
+    return x.new_zeros(bins).scatter_add(0, places, is_inside.to(x.dtype))
+
+
+def diagonal_scatter(x: Tensor, src: Tensor, offset: int, dim1: int, dim2: int) -> Tensor:
+    places = torch.arange(x.numel()).reshape(x.shape).diagonal(offset, dim1, dim2)
+    return x.flatten().scatter(0, places.flatten(), src.flatten()).reshape(x.shape)
+
+
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.scatter_reduce.two: scatter_reduce,
+    aten.histc.default: histogram,
+    aten.diagonal_scatter.default: diagonal_scatter,
     aten.index_reduce.default: index_reduce,
     aten.embedding_bag.default: embedding_bag,
     aten.embedding_bag.padding_idx: embedding_bag,

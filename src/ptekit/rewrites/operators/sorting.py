@@ -36,6 +36,25 @@ def median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
     return values.masked_fill(has_nan, torch.nan), torch.where(has_nan, first_nan, indices)
 
 
+def nan_median(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """NaN sorts last."""
+    middle = (x.isnan().logical_not().long().sum(dim, True) - 1).clamp(min=0) // 2
+    return _picked(sort(x, dim), dim, middle, keepdim)
+
+
+def mode(x: Tensor, dim: int, keepdim: bool) -> tuple[Tensor, Tensor]:
+    """The least of the commonest values, at its last place."""
+    values, indices = sort(x, dim)
+    places = torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
+    run_starts = torch.where(values != values.roll(1, dim), places, 0).cummax(dim)[0]
+    return _picked((values, indices), dim, (places - run_starts).argmax(dim, True), keepdim)
+
+
+def _picked(pair: tuple[Tensor, Tensor], dim: int, place: Tensor, keepdim: bool) -> tuple[Tensor, Tensor]:
+    values, indices = (own.gather(dim, place) for own in pair)
+    return (values, indices) if keepdim else (values.squeeze(dim), indices.squeeze(dim))
+
+
 def search_sorted(
     sorted_sequence: Tensor, x: Tensor, out_int32: bool, right: bool, side: str | None = None, **_: Any
 ) -> Tensor:
@@ -54,5 +73,8 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.kthvalue.default: kth_value,
     aten.median.dim: median,
     aten.median.default: lambda x: median(x.flatten(), 0, False)[0],
+    aten.nanmedian.dim: nan_median,
+    aten.nanmedian.default: lambda x: nan_median(x.flatten(), 0, False)[0],
+    aten.mode.default: mode,
     aten.searchsorted.Tensor: search_sorted,
 }

@@ -1,0 +1,108 @@
+"""Run torch.export, again if need be with what the last attempt showed about the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from traceback import extract_tb
+
+import torch
+from torch.export import ExportedProgram
+
+from ptekit.capture.attributes import Attribute, make_buffers, numbers_in
+from ptekit.capture.dynamic import Dims
+from ptekit.capture.flat import FlatModule, Tracing
+from ptekit.errors import PtekitError, explained, model_line
+from ptekit.isolation import borrowed
+from ptekit.models.model import Model
+from ptekit.signature import Layout
+from ptekit.tensors import Tensors, fresh_copies
+from ptekit.upstream.tracing import Shadow, Watch, lenient_tracing
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram
+    outputs: Layout
+    watch: Watch
+    lost_state: dict[str, str]
+    """The attributes that the model sets but the program cannot keep, and where."""
+
+
+@dataclass(frozen=True)
+class Tracer:
+    model: Model
+    example: Tensors
+    dims: list[Dims]
+    has_loops: bool
+    state: frozenset[Attribute] = frozenset()
+    shadows: frozenset[Shadow] = frozenset()
+
+    def trace(self) -> Trace:
+        module, watch = self.model.module, Watch()
+        flat = FlatModule(self.model, Tracing(self.dims, self.state, self.has_loops))
+        fix = "Rewrite that part of the model" + (", or narrow or fix the dynamic axes." if any(self.dims) else ".")
+        try:
+            with borrowed(module), explained("torch.export cannot capture the model", fix):
+                make_buffers(module, self.state)
+                with lenient_tracing(watch, self.shadows):
+                    program = torch.export.export(
+                        flat, fresh_copies(self.example), dynamic_shapes=(tuple(self.dims),), strict=False
+                    )
+        except PtekitError as error:
+            if watch.shadows <= self.shadows:
+                self._counters()  # Eager's own error is clearer than the tracer's, where there is one.
+                raise self._with_the_change(error, watch) from error.__cause__
+            return replace(self, shadows=self.shadows | watch.shadows).trace()
+        paths = {id(part): path for path, part in module.named_modules()}
+        assigned = {(paths[owner], name): line for (owner, name), line in watch.assignments.items() if owner in paths}
+        state = self.state | flat.changed_attributes()
+        if assigned.keys() & numbers_in(module).keys() - state:
+            state |= self._counters()
+        if (again := replace(self, state=state, shadows=self.shadows | watch.shadows))._differs_from(self):
+            return again.trace()
+        if not any(flat.layout.tensor_names()):
+            raise PtekitError(
+                "the model returns no tensor. Return tensors, alone or in tuples, lists, dicts or dataclasses."
+            )
+        buffers = dict(module.named_buffers())
+        lost = {_dotted(key): line for key, line in assigned.items() if key not in state}
+        return Trace(program, flat.layout, watch, {name: line for name, line in lost.items() if name not in buffers})
+
+    def _differs_from(self, other: Tracer) -> bool:
+        return (self.state, self.shadows) != (other.state, other.shadows)
+
+    def _counters(self) -> set[Attribute]:
+        """Find the numbers that change from call to call, as opposed to those that only note a size."""
+        module, seen = self.model.module, []
+        with (
+            borrowed(module, copy_weights=True),
+            explained("the model does not run on its example inputs", "Check their shapes."),
+        ):
+            for _ in range(2):
+                FlatModule(self.model)(*fresh_copies(self.example))
+                seen.append(numbers_in(module))
+        return {key for key in numbers_in(module) if seen[0].get(key) != seen[1].get(key)}
+
+    def _with_the_change(self, error: PtekitError, watch: Watch) -> PtekitError:
+        """Say what would make the model exportable, for the two most common reasons that it is not."""
+        if watch.fixed_at and "specialized" in str(error):
+            return PtekitError(
+                f"the model turns a dynamic size into a constant, at {watch.fixed_at[0]}\n"
+                "  A layer's own width does that, and so does a Python loop. Use tensor operations or a recurrent "
+                "layer, or give that axis a fixed size."
+            )
+        frames = extract_tb((error.__cause__ or error).__traceback__)
+        if "data-dependent" in str(error) or "DataDependent" in str(error):
+            counters = sorted(map(_dotted, self.state & numbers_in(self.model.module).keys()))
+            if line := model_line(frames):
+                return PtekitError(
+                    f"the model's path or sizes depend on a tensor's values, at {line}\n"
+                    "  One graph cannot follow that. Use torch.where or torch.cond for a branch, and a mask for a "
+                    "length."
+                    + (f"\n  {counters[0]} changes with each call, so it counts as a tensor." if counters else "")
+                )
+        return error
+
+
+def _dotted(attribute: Attribute) -> str:
+    return ".".join(filter(None, attribute))
