@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING
@@ -23,8 +23,9 @@ from ptekit.metadata import constant_methods
 from ptekit.nodes import operator_name, origin
 from ptekit.plan import Plan
 from ptekit.progress import Progress
-from ptekit.quantize import calibration_inputs, quantize
+from ptekit.quantize import Quantized, calibration_inputs, quantize
 from ptekit.quantize.ends import integer_ends
+from ptekit.quantize.survey import Survey
 from ptekit.quantize.unrepresentable import unrepresentable
 from ptekit.rewrites.decomposition import decompose
 from ptekit.runtime.kernels import has_kernel
@@ -39,11 +40,14 @@ from ptekit.worker import WorkerError
 if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import Quantizer
 
+    from ptekit.quantize.tuning import Rounding
+
 _REASONS = {
     "requested": "kept there on request",
     "compiler fault": "the vendor's compiler fails on it",
     "wrong result": "the delegate computes it wrongly",
     "unrepresentable": "no one scale can hold its values",
+    "accuracy": "quantizing it loses too much",
 }
 
 
@@ -74,6 +78,8 @@ class Maker:
     quantized_io: bool
     bare: bool
     progress: Progress
+    _surveys: dict[str, Survey] = field(default_factory=dict)
+    _latest: dict[str, tuple[Plan, Quantized]] = field(default_factory=dict)
 
     def make(self, plan: Plan) -> Made:
         graphs, integer_io = self.graphs(plan), IntegerIo()
@@ -142,14 +148,47 @@ class Maker:
 
     def graph(self, plan: Plan, name: str) -> Graph:
         method = self.methods[name]
-        graph, precision = decompose(method.rewritten, self.operations.numbers(plan.decompose)), plan.precision
-        if not precision.is_quantized or method.captured.precision:
-            return graph
+        if plan.precision.is_quantized and not method.captured.precision:
+            return self._quantized(plan, name).graph
+        return decompose(method.rewritten, self.operations.numbers(plan.decompose))
+
+    def roundings(self, plan: Plan, name: str) -> Sequence[Rounding]:
+        return self._quantized(plan, name).roundings or self._quantized(plan, name, surveyed=True).roundings
+
+    def _quantized(self, plan: Plan, name: str, *, surveyed: bool = False) -> Quantized:
+        """The latest result is kept, since a plan that the search accepts is then lowered."""
+        method, precision, numbers = self.methods[name], plan.precision, self.operations.numbers
+        if (latest := self._latest.get(name)) and latest[0] == plan and not surveyed:
+            return latest[1]
+        self._latest.pop(name, None)
         with self.progress.stage("Quantize"):
-            samples = self._samples(method) if precision.needs_calibration or self.quantizer else [graph.example]
-            # The CPU's kernels compute in float anyway, so rounding there would only cost time and accuracy.
-            keep_float = self.operations.numbers((*plan.keep_float, *plan.keep_on_cpu))
-            return quantize(graph, self.target, precision, samples, self.quantizer, keep_float)
+            is_calibrated = precision.needs_calibration or self.quantizer
+            result = quantize(
+                decompose(method.rewritten, numbers(plan.decompose)),
+                self.target,
+                precision,
+                self._samples(method) if is_calibrated else [method.rewritten.example],
+                self.quantizer,
+                # The CPU's kernels compute in float anyway, so rounding there would only cost time and accuracy.
+                numbers((*plan.keep_float, *plan.keep_on_cpu)),
+                numbers(plan.widen),
+                self._survey(name) if (is_calibrated or surveyed) and self.is_tunable(name) else None,
+            )
+        if not surveyed:
+            self._latest[name] = plan, result
+        return result
+
+    def is_tunable(self, name: str) -> bool:
+        """A user's own quantizer is left to its own observers."""
+        method = self.methods[name]
+        return not (method.dataset is None or method.captured.precision or self.quantizer)
+
+    def _survey(self, name: str) -> Survey:
+        if name not in self._surveys:
+            method = self.methods[name]
+            is_classifier = bool(method.dataset and method.dataset.reader.classes)
+            self._surveys[name] = Survey(method.rewritten, self._samples(method), is_classifier=is_classifier)
+        return self._surveys[name]
 
     def _with_advice(self, error: WorkerError) -> WorkerError:
         if not any(method.captured.precision for method in self.methods.values()):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 import re
 from traceback import FrameSummary
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ptekit.errors import model_frame, model_line
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 # Export, serialization, decomposition and ExecuTorch's passes all carry `meta["custom"]` along.
 _ORIGIN = "ptekit_origin"
+# Which argument's last axis a matrix product sums over.
+_PRODUCTS = {"aten::linear": 0, "aten::mm": 0, "aten::bmm": 0, "aten::matmul": 0, "aten::addmm": 1}
 
 
 def operator_name(node: fx.Node) -> str:
@@ -71,6 +74,28 @@ def is_operation(node: fx.Node) -> bool:
         return False
     value = node.meta.get("val")
     return any(hasattr(x, "shape") for x in (value if isinstance(value, list | tuple) else [value]))
+
+
+def work(node: fx.Node) -> int:
+    """Estimate the arithmetic: the multiplications of a product, and one step for each element of anything else."""
+    name = operator_name(node)
+    if name in _PRODUCTS:
+        return elements(node) * _shape(node.args[_PRODUCTS[name]])[-1]
+    if is_layer(node):
+        is_transposed = node.args[6] if name == "aten::convolution" else "transpose" in name
+        return elements(node.args[0] if is_transposed else node) * math.prod(_shape(node.args[1])[1:])
+    return elements(node)
+
+
+def elements(node: Any) -> int:
+    return math.prod(_shape(node))
+
+
+def _shape(node: Any) -> list[int]:
+    """Dynamic axes count at the example's size."""
+    value = node.meta["val"]
+    shape = getattr(value[0] if isinstance(value, list | tuple) else value, "shape", ())
+    return [size if isinstance(size, int) else size.node.hint or 1 for size in shape]
 
 
 def mark_origins(*graphs: fx.Graph) -> list[fx.Node]:

@@ -22,6 +22,7 @@ from ptekit.program import GOLDEN_SUFFIX, Program
 from ptekit.progress import Progress
 from ptekit.quantize.training import QatModel
 from ptekit.repair import make_right
+from ptekit.repair.accuracy import make_accurate
 from ptekit.report import CheckReport, Report
 from ptekit.report.notes import export_notes
 from ptekit.rewrites import rewrite
@@ -126,7 +127,10 @@ def export(
             with progress.stage("Check"):
                 return verify(subjects, datasets, criteria, progress)
 
-        made, verdict = make_right(maker, plan if is_replay else maker.sparing_unrepresentable(plan), judge)
+        if is_replay:
+            made, verdict = make_right(maker, plan, judge)
+        else:
+            made, verdict = make_accurate(maker, maker.sparing_unrepresentable(plan), criteria, judge)
         binary, companions = made.lowered.binary, dict(made.lowered.companions)
         if check and not dry_run:
             require_pass(verdict.report, f"{title} failed its check on {target}. No file was written.")

@@ -12,8 +12,8 @@ from ptekit.files import PathLike, read_bytes, write_together
 from ptekit.precision import Precision
 from ptekit.schema import Schema
 
-Reason = Literal["requested", "compiler fault", "wrong result", "unrepresentable"]
-Remedy = Literal["keep_float", "keep_on_cpu", "decompose"]
+Reason = Literal["requested", "compiler fault", "wrong result", "unrepresentable", "accuracy"]
+Remedy = Literal["widen", "keep_float", "keep_on_cpu", "decompose"]
 
 
 class NodeRef(Schema):
@@ -52,6 +52,8 @@ class Plan(Schema):
     fingerprint: str
     """A digest of the captured graph's structure. Weights' values do not enter it."""
     rewrites: tuple[str, ...]
+    widen: tuple[KeptNode, ...] = ()
+    """Operations that are quantized to the target's next wider type."""
     keep_float: tuple[KeptNode, ...] = ()
     """Operations that quantization leaves alone."""
     keep_on_cpu: tuple[KeptNode, ...] = ()

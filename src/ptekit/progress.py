@@ -19,9 +19,16 @@ class Progress:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        """A stage within another is a part of that."""
+        if self._stage:
+            yield
+            return
         self._stage, start = name, time.perf_counter()
         self.show(name)
-        yield
+        try:
+            yield
+        finally:
+            self._stage = ""
         seconds = time.perf_counter() - start
         self.seconds[name] = round(self.seconds.get(name, 0) + seconds, 2)
         self.finish(name, seconds)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +9,8 @@ from typing import Any
 from torch import fx
 
 from ptekit.lowering.edge import partitions_of, programs_of
-from ptekit.nodes import is_conversion, is_operation, is_scale, module_path, operator_name, origin
+from ptekit.nodes import is_conversion, is_operation, is_scale, module_path, operator_name, origin, work
 from ptekit.targets.flow import Lowering
-
-# Which argument's last axis a matrix product sums over.
-_PRODUCTS = {"aten::linear": 0, "aten::mm": 0, "aten::bmm": 0, "aten::matmul": 0, "aten::addmm": 1}
 
 
 def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
@@ -34,7 +30,7 @@ def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
 
     groups = [(operator_name(node), reason(node)) for node in outside]
     places = dict(zip(reversed(groups), map(module_path, reversed(outside)), strict=True))
-    cpu_work, delegated_work = (sum(map(_work, nodes)) for nodes in (outside, inside))
+    cpu_work, delegated_work = (sum(map(work, nodes)) for nodes in (outside, inside))
     return {
         "partitions": len(partitions),
         "delegated": len(inside),
@@ -53,21 +49,3 @@ def _operations(graph: fx.Graph) -> list[fx.Node]:
 def _only_marks_types(node: fx.Node) -> bool:
     """Inside a delegate, that is all that conversions and casts do, and whatever prepares their scales."""
     return is_conversion(node) or is_scale(node) or operator_name(node) == "aten::to"
-
-
-def _work(node: fx.Node) -> int:
-    """Estimate the arithmetic: the multiplications of a product, and one step for each element of anything else."""
-    name, elements = operator_name(node), math.prod(_shape(node))
-    if name in _PRODUCTS:
-        return elements * _shape(node.args[_PRODUCTS[name]])[-1]
-    if name == "aten::convolution":
-        is_transposed = node.args[6]
-        return math.prod(_shape(node.args[0] if is_transposed else node)) * math.prod(_shape(node.args[1])[1:])
-    return elements
-
-
-def _shape(node: Any) -> list[int]:
-    """Dynamic axes count at the example's size."""
-    value = node.meta["val"]
-    shape = getattr(value[0] if isinstance(value, list | tuple) else value, "shape", ())
-    return [size if isinstance(size, int) else size.node.hint or 1 for size in shape]

@@ -42,7 +42,7 @@ def _keep_signal_alive(model: Model) -> None:
     """Give untrained batch norms the scale of their input. Without it a deep net's output is near 1e-9, or 1e12."""
 
     def measure(norm: Any, inputs: Any) -> None:
-        norm.running_var.fill_(inputs[0].square().mean().clamp(min=norm.eps))
+        norm.running_var.fill_(inputs[0].square().mean().clamp(min=1e-5))
 
     variances = {part: getattr(part, "running_var", None) for part in model.module.modules()}
     norms = [part for part, x in variances.items() if isinstance(x, torch.Tensor) and bool((x == 1).all())]

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TYPE_CHECKING
 
@@ -13,16 +13,20 @@ from torch import fx
 from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.errors import PtekitError, explained
-from ptekit.nodes import is_dequantize, restore_origins
+from ptekit.nodes import is_dequantize, is_layer, origin, restore_origins
 from ptekit.precision import Precision
 from ptekit.quantize.bias import make_room_for_biases, separate_biases
+from ptekit.quantize.embeddings import quantize_embeddings
 from ptekit.quantize.hiding import hide, reveal
+from ptekit.quantize.survey import Survey
 from ptekit.rewrites.editing import constant_value
 from ptekit.targets.base import Target
 from ptekit.tensors import Tensors, fresh_copies
 
 if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import Quantizer
+
+    from ptekit.quantize.tuning import Rounding
 
 CALIBRATION_SAMPLES = 128
 
@@ -34,6 +38,13 @@ def calibration_inputs(graph: Graph, dataset: Dataset | None) -> Iterable[Tensor
     return (sample.inputs for sample in islice(dataset.from_the_end(), CALIBRATION_SAMPLES))
 
 
+@dataclass(frozen=True)
+class Quantized:
+    graph: Graph
+    roundings: Sequence[Rounding] = ()
+    """Known only after a survey."""
+
+
 def quantize(
     graph: Graph,
     target: Target,
@@ -41,13 +52,31 @@ def quantize(
     calibration: Iterable[Tensors],
     quantizer: Quantizer | None = None,
     keep_float: Collection[int] = (),
-) -> Graph:
-    """`keep_float` names operations by their origin marks."""
+    widened: Collection[int] = (),
+    survey: Survey | None = None,
+) -> Quantized:
+    """`keep_float` and `widened` have origin marks. With no `survey`, the observers find the ranges."""
+    from ptekit.quantize.mixing import MixedQuantizer
+    from ptekit.quantize.tuning import tune
+
+    roundings: Sequence[Rounding] = ()
     with explained(f"{precision} quantization failed", "Use another precision."), target.in_process():
-        observed = prepare(graph, quantizer or target.quantizer(precision), keep_float)
-        for inputs in calibration:
-            observed(*fresh_copies(inputs))
-    return convert(graph, observed, target, precision)
+        chosen = quantizer or target.quantizer(precision)
+        if widened and (widening := target.widening(precision)):
+            if not widening.precision.needs_calibration:  # Only layers have dynamic ranges, and fuse nothing.
+                layers = {origin(node) for node in graph.module.graph.nodes if is_layer(node)}
+                keep_float = {*keep_float, *(number for number in widened if number not in layers)}
+            chosen = MixedQuantizer(chosen, target.quantizer(widening.precision), widened)
+        observed = prepare(graph, chosen, keep_float)
+        if survey:
+            roundings = tune(observed, survey, calibration)
+        else:
+            for inputs in calibration:
+                observed(*fresh_copies(inputs))
+    converted = convert(graph, observed, target, precision)
+    if quantizer is None:
+        quantize_embeddings(converted.module, keep_float)
+    return Quantized(converted.fork(), roundings)
 
 
 def prepare(

@@ -32,8 +32,9 @@ def hide(module: fx.GraphModule, origins: Collection[int]) -> None:
     module.recompile()
 
 
-def reveal(module: fx.GraphModule) -> None:
-    for node in filter(is_hidden, module.graph.nodes):
+def reveal(module: fx.GraphModule, origins: Collection[int] | None = None) -> None:
+    """By default, all."""
+    for node in [x for x in module.graph.nodes if is_hidden(x) and (origins is None or origin(x) in origins)]:
         node.target = _originals[node.target]
         node.meta.update(node.meta.pop(_PUT_ASIDE, {}))
     module.recompile()

@@ -84,8 +84,10 @@ def _give_up(outcome: tuple[Made, Verdict] | UnlowerableError, blame: str | None
     if isinstance(outcome, UnlowerableError):
         raise PtekitError(f"{outcome}\n  {blame}") if blame else outcome
     made, verdict = outcome
-    if blame:
-        verdict = replace(
-            verdict, report=verdict.report.model_copy(update={"failures": (blame, *verdict.report.failures)})
-        )
-    return made, verdict
+    return made, with_failure(verdict, blame, is_first=True) if blame else verdict
+
+
+def with_failure(verdict: Verdict, text: str, *, is_first: bool) -> Verdict:
+    first, *others = verdict.report.failures
+    failures = (text, first, *others) if is_first else (first, text, *others)
+    return replace(verdict, report=verdict.report.model_copy(update={"failures": failures}))

@@ -22,6 +22,22 @@ FOLDING = ("drop_no_ops", "fold_constants", "fold_batch_norm", "matmul_to_linear
 COMMON_REWRITES = ("fixed_ranks", "sizes_as_tensors", "runtime_operators", *FOLDING, "merge_clamps")
 AFTER_ATTENTION = ("drop_no_ops", "merge_duplicates", "fold_constants")
 """Tidies what a rewrite of attention leaves, such as the same work on the mask in every layer."""
+SIXTEEN_BIT_STEPS = {
+    Precision.INT8: Precision.A16W8,
+    Precision.A8W4: Precision.INT8,
+    Precision.A16W4: Precision.A16W8,
+    Precision.A16W2: Precision.A16W8,
+}
+"""What a sensitive operation is widened to, on an NPU that has 16-bit activations."""
+
+
+@dataclass(frozen=True)
+class Widening:
+    """A more exact type that single operations of a quantized program can have."""
+
+    precision: Precision
+    cost: float
+    """The time that it adds, as a share of the operation's."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +80,8 @@ class Target(ABC):
     """How far the file may stray from the simulated graph, above the noise of quantization itself."""
     agreement_db: ClassVar[float] = 40.0
     """An SQNR against the simulated graph that is enough, however little noise quantization adds."""
+    float_cost: ClassVar[float] = 30.0
+    """The time that an operation adds in float, as a multiple of its own. Beside an NPU, that is on the CPU."""
     check_samples: ClassVar[int] = 1000
     """How many of the user's samples the check runs through the file by default."""
 
@@ -122,6 +140,11 @@ class Target(ABC):
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
         """Make a PT2E quantizer, for calibration or for quantization-aware training."""
         raise NotImplementedError
+
+    def widening(self, precision: Precision) -> Widening | None:
+        """Say what a sensitive operation gets before it is left in float."""
+        wider = SIXTEEN_BIT_STEPS.get(precision)
+        return Widening(wider, 1.0) if wider and wider in self.precisions() else None
 
     def start(self) -> None:
         """Load the native libraries that `lower` and `open` need. May be called again."""

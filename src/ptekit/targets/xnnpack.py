@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from ptekit.nodes import operator_name
 from ptekit.precision import Precision
-from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
+from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target, Widening
 from ptekit.targets.flow import Flow, Lowering, LowerOptions
 
 if TYPE_CHECKING:
@@ -27,6 +27,7 @@ class Xnnpack(Target):
     backend_id = "XnnpackBackend"
     has_loops = True
     has_methods = True
+    float_cost = 2.5
     compiler_modules = ("executorch.backends.xnnpack.partition.xnnpack_partitioner",)
 
     def precisions(self) -> Sequence[Precision]:
@@ -49,6 +50,9 @@ class Xnnpack(Target):
             observer = pt2e.FakeQuantize.with_args(observer=pt2e.MovingAveragePerChannelMinMaxObserver, eps=2**-20)
         config = replace(config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer))
         return xnnpack.XNNPACKQuantizer().set_global(config).set_filter_function(lambda node: not _stays_float(node))
+
+    def widening(self, precision: Precision) -> Widening | None:
+        return Widening(Precision.INT8_DYNAMIC, 0.1) if precision is Precision.INT8 else None
 
     @contextmanager
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:

@@ -80,6 +80,10 @@ def may_mutate(node: fx.Node) -> bool:
     """Tell whether the node writes into a tensor, or holds a subgraph that might."""
     if isinstance(node.target, torch._ops.OpOverload):
         return bool(node.target._schema.is_mutable)
+    return holds_a_graph(node)
+
+
+def holds_a_graph(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 

@@ -18,6 +18,8 @@ _FLOATS = {
     Precision.FP16: (30.0, torch.float16),
     Precision.BF16: (20.0, torch.bfloat16),
 }
+CHANNEL_ALLOWANCE_DB = 17
+MOST_LOST_SHARE = 0.1
 _QUANTIZED_DB = 20.0
 _GOLDEN_QUANTIZED_DB = 40.0
 

@@ -14,13 +14,11 @@ from ptekit.precision import Precision
 from ptekit.report import CheckReport, OutputError
 from ptekit.tensors import Tensors
 from ptekit.verify.compare import Meter, Trial, faults, lost_channels, powers
-from ptekit.verify.gates import Criteria, float_gate, simulation_gate
+from ptekit.verify.gates import CHANNEL_ALLOWANCE_DB, MOST_LOST_SHARE, Criteria, float_gate, simulation_gate
 from ptekit.verify.observe import Observations, Subject
 from ptekit.verify.rounding import with_rounding_loss
 
 _FEW_SAMPLES = 30
-_CHANNEL_ALLOWANCE_DB = 17
-_MOST_LOST_SHARE = 0.1
 _TINY = 1e-5
 
 
@@ -124,13 +122,13 @@ class Judge:
 
     def _channel_failures(self) -> Iterator[str]:
         """Boxes in pixels beside scores from 0 to 1: the whole looks fine although every score rounds to zero."""
-        seen, least = self._seen, self._criteria.least_db(self._subject.precision) - _CHANNEL_ALLOWANCE_DB
+        seen, least = self._seen, self._criteria.least_db(self._subject.precision) - CHANNEL_ALLOWANCE_DB
         for index in range(self._outputs_under_metric(), len(self._names)):
             lost, count, axis = lost_channels(
                 seen.trials[seen.probe_count :] if self._has_data else seen.trials, index, least
             )
             finding = f"Along axis {axis} of {self._names[index]}, {lost} of {count} channels are below {least:g} dB."
-            if lost > _MOST_LOST_SHARE * count and self._sqnr_db[index] >= least + _CHANNEL_ALLOWANCE_DB:
+            if lost > MOST_LOST_SHARE * count and self._sqnr_db[index] >= least + CHANNEL_ALLOWANCE_DB:
                 yield f"{finding} Larger ones probably take the range.\n  {self._advice('a lower --min-sqnr')}"
             elif lost:
                 self._notes.append(finding)

@@ -10,7 +10,7 @@ from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
 from ptekit.capture.graph import Graph
-from ptekit.nodes import is_conversion, is_layer, operator_name
+from ptekit.nodes import is_conversion, is_dequantize, is_layer, operator_name
 from ptekit.precision import Precision
 from ptekit.rewrites.editing import add_call, constant_value
 from ptekit.rewrites.sizes import fixed_ranks
@@ -32,6 +32,7 @@ def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
         return _Interpreted(graph.module, _AllInFloat16)
     if precision.is_narrow_float:
         return _Interpreted(graph.module, _ProductsInTf32 if precision is Precision.TF32 else _WideSums)
+    _dynamic_ranges_by_row(graph.module.graph)
     # Converting the weights again on every call would take longer than the model itself.
     for node in filter(is_conversion, graph.module.graph.nodes):
         values = {source: constant_value(graph.module, source) for source in node.all_input_nodes}
@@ -42,6 +43,21 @@ def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
             node.op, node.target, node.args, node.kwargs = "get_attr", name, (), {}
     graph.module.graph.eliminate_dead_code()
     return graph.fork().module
+
+
+def _dynamic_ranges_by_row(graph: fx.Graph) -> None:
+    """The graph finds one range for a linear layer's whole input at run time, but XNNPACK finds one for each row."""
+    for node in filter(is_dequantize, graph.nodes):
+        is_dynamic = "tensor" in str(node.target).rpartition(".")[2] and node.all_input_nodes[1].op != "get_attr"
+        if is_dynamic and all(operator_name(user) == "aten::linear" for user in node.users):
+            node.target, node.args, node.kwargs = _rounded_by_row, node.all_input_nodes[0].args[:1], {}
+
+
+def _rounded_by_row(x: Tensor) -> Tensor:
+    low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
+    step = ((high - low) / 255).clamp(min=torch.finfo(x.dtype).tiny)
+    zero = (low / step).round()
+    return (x / step).round_().clamp_(zero, zero + 255).mul_(step)
 
 
 class _Interpreted(nn.Module):

@@ -1,0 +1,151 @@
+"""Run the float graph forward and backward on the data, once, for all that calibration and the search need of it."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ptekit.capture.graph import Graph
+from ptekit.errors import explained
+from ptekit.isolation import borrowed
+from ptekit.nodes import is_layer, origin
+from ptekit.quantize.histogram import Histogram
+from ptekit.tensors import Tensors, fresh_copies
+from ptekit.upstream.torch_internals import holds_a_graph
+
+# A confident prediction has almost no gradient, so that at 1 a few doubtful samples would decide every range.
+_TEMPERATURE = 2.0
+# A channel this far below its output's power counts as an output of its own.
+_QUIET_SHARE = 0.02
+
+
+@dataclass
+class LayerMoments:
+    """Sums over the calls of a layer. They are by input channel, but for `importance`."""
+
+    calls: int = 0
+    mean: Any = 0
+    square: Any = 0
+    importance: Any = 0
+    """The squared gradients of each output channel."""
+
+
+class Survey:
+    def __init__(self, graph: Graph, samples: Iterable[Tensors], *, is_classifier: bool) -> None:
+        self.layers: dict[int, LayerMoments] = defaultdict(LayerMoments)
+        """By origin mark."""
+        self._histograms: dict[fx.Node, Histogram] = defaultdict(Histogram)
+        self._first_values: dict[int, list[tuple[Tensor, fx.Node]]] = defaultdict(list)
+        generator = torch.Generator().manual_seed(0)
+        with borrowed(graph.module), explained("the model does not run on a sample of the data"):
+            for number, inputs in enumerate(samples):
+                with torch.inference_mode(False), torch.enable_grad():
+                    (run := _Recorded(graph.module)).run(*fresh_copies(inputs))
+                    gradients = run.gradients(partial(_seed, generator=generator), is_classifier)
+                self._add(run.values, gradients)
+                if number == 0:
+                    self.first_inputs = inputs
+                    for node, x in run.values.items():
+                        self._first_values[x.numel()].append((_digest(x), node))
+
+    def histogram_of(self, x: Tensor) -> Histogram | None:
+        """Recognise a tensor by its values on `first_inputs`, since a vendor's passes rename and replace nodes."""
+        digest = _digest(x)
+        alike = [
+            node
+            for other, node in self._first_values[x.numel()]
+            if torch.allclose(digest, other, rtol=1e-4, atol=1e-5 * float(other[-1]))
+        ]
+        histograms = [self._histograms[node] for node in alike]
+        # Two tensors may agree on this sample alone, as those before and after a clamp do.
+        return histograms[0] if len({(own.low, own.high) for own in histograms}) == 1 else None
+
+    def _add(self, values: dict[fx.Node, Tensor], gradients: dict[fx.Node, Tensor | None]) -> None:
+        for node, x in values.items():
+            self._histograms[node].add(x.detach(), gradients.get(node))
+            if _has_channels(node) and (number := origin(node)) is not None and node.args[0] in values:
+                moments, inputs = self.layers[number], _by_channel(node, values[node.all_input_nodes[0]].detach())
+                moments.calls += 1
+                moments.mean += inputs.mean(1)
+                moments.square += inputs.square().mean(1)
+                if (gradient := gradients.get(node)) is not None:
+                    moments.importance += _by_channel(node, gradient).square().sum(1)
+
+
+def _has_channels(node: fx.Node) -> bool:
+    """Tell whether the node is a layer whose weight has a row for each output channel."""
+    is_plain = is_layer(node) and "transpose" not in str(node.target) and "convolution" not in str(node.target)
+    return is_plain and node.args[1].meta["val"].ndim > 1  # type: ignore[union-attr]
+
+
+def _by_channel(layer: fx.Node, x: Tensor) -> Tensor:
+    axis = 1 - layer.args[1].meta["val"].ndim  # type: ignore[union-attr]
+    return x.movedim(axis, 0).reshape(x.shape[axis], -1).float()
+
+
+def _digest(x: Tensor) -> Tensor:
+    """Whatever the order of the elements."""
+    x = x.detach().float().nan_to_num(0, 0, 0)
+    return torch.stack([x.mean(), x.abs().mean(), *x.aminmax(), x.norm() / x.numel() ** 0.5]).double()
+
+
+def _seed(output: Tensor, is_scores: bool, generator: torch.Generator) -> Tensor:
+    """A random direction. On average, the squared gradients along it weigh an error by what it costs.
+
+    For class scores that is the divergence of the probabilities, and otherwise the noise against the signal.
+    """
+    noise, output = torch.randn(output.shape, generator=generator).sign(), output.detach().float().nan_to_num(0, 0, 0)
+    if is_scores and output.min() < 0:
+        chances = (output / _TEMPERATURE).softmax(-1)
+        noise = noise * chances.sqrt()
+        return (noise - chances * noise.sum(-1, keepdim=True)) * math.sqrt(output.shape[-1] / output.numel())
+    power = output.square().mean()
+    for axis in {min(1, output.ndim - 1), output.ndim - 1} if output.ndim > 1 else ():
+        if output.numel() >= 8 * output.shape[axis]:
+            own = output.square().mean([other for other in range(output.ndim) if other != axis], keepdim=True)
+            power = torch.where(own > 1e-8 * power, torch.minimum(power, own / _QUIET_SHARE), power)
+    return noise * (power * output.numel()).clamp(min=1e-30).rsqrt()
+
+
+class _Recorded(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule) -> None:
+        super().__init__(module)
+        self.values: dict[fx.Node, Tensor] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        if n.target is torch.ops.aten.copy_.default:
+            state, new = self.fetch_args_kwargs_from_env(n)[0]
+            return state.data.copy_(new.detach())
+        with torch.set_grad_enabled(not holds_a_graph(n)):  # Differentiating a loop would compile it.
+            value = super().run_node(n)
+        if n.op != "get_attr" and isinstance(value, Tensor) and value.is_floating_point() and value.numel():
+            value = self.values[n] = value if value.requires_grad else value.detach().clone().requires_grad_()
+        return value
+
+    def gradients(self, seed: Any, is_classifier: bool) -> dict[fx.Node, Tensor | None]:
+        results = self.graph.output_node().all_input_nodes
+        ends = {end: is_classifier and end is results[0] for result in results for end in self._last_floats(result)}
+        outputs = [self.values[end] for end in ends]
+        seeds = [seed(x, is_scores).to(x.dtype) for x, is_scores in zip(outputs, ends.values(), strict=True)]
+        with suppress(RuntimeError):  # An operator has no derivative, so all values count alike.
+            found = torch.autograd.grad(outputs, list(self.values.values()), seeds, allow_unused=True)
+            return dict(zip(self.values, found, strict=True))
+        return {}
+
+    def _last_floats(self, result: fx.Node) -> Iterator[fx.Node]:
+        """An index is as right as the scores that it was chosen by."""
+        pending, seen = [result], set()
+        while pending:
+            if (node := pending.pop()) in self.values:
+                yield node
+            elif node not in seen:
+                seen.add(node)
+                pending += node.all_input_nodes

@@ -1,0 +1,178 @@
+"""Calibrate from a survey: set each range, cancel the bias of rounded weights, and estimate each rounding's cost."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import torch
+from torch import Tensor, fx
+
+from ptekit.isolation import borrowed
+from ptekit.nodes import is_layer, origin
+from ptekit.quantize.bias import make_room_for_biases
+from ptekit.quantize.histogram import Histogram
+from ptekit.quantize.survey import Survey
+from ptekit.rewrites.editing import constant_value
+from ptekit.tensors import Tensors, fresh_copies
+from ptekit.upstream.observers import rounding_error, set_range, takes_a_range
+
+_SYMMETRIC = torch.per_tensor_symmetric
+# With more bits, rounding costs so little that there is room for values beyond those of the samples.
+_MOST_LEVELS_CLIPPED, _HEADROOM = 256, 1.25
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """One tensor's or one weight's."""
+
+    noise: float
+    """An estimate, in the survey's units."""
+    operations: frozenset[int]
+    """The origin marks of those that ask for it."""
+
+
+def tune(observed: fx.GraphModule, survey: Survey, samples: Iterable[Tensors]) -> list[Rounding]:
+    """`samples` are run only for tensors that the survey does not know, such as those of a vendor's decomposition."""
+    with borrowed(observed) if _has_state(observed) else torch.no_grad():
+        (first := _Recognising(observed, survey)).run(*fresh_copies(survey.first_inputs))
+    users: dict[Any, list[fx.Node]] = defaultdict(list)
+    for node in observed.graph.find_nodes(op="call_module"):
+        observer = observed.get_submodule(str(node.target))
+        if (weight := constant_value(observed, node.args[0])) is not None:
+            observer(weight)
+        elif node in first.histograms:
+            users[observer].append(node)
+    unknown = {x for x, nodes in users.items() if not _is_known(x, [first.histograms[node] for node in nodes])}
+    for inputs in samples if any(map(_learns, unknown)) else ():
+        _Observing(observed, unknown).run(*fresh_copies(inputs))
+    groups, roundings = _fused_groups(observed.graph), []
+    for observer, nodes in users.items():
+        known = list(dict.fromkeys(filter(None, map(first.histograms.get, nodes))))
+        if observer not in unknown and takes_a_range(observer):
+            ranges = [_range(observer, histogram) for histogram in known]
+            set_range(observer, min(low for low, _ in ranges), max(high for _, high in ranges))
+        neighbours = {other for node in nodes for other in _askers(node)}
+        roundings.append(Rounding(sum(_noise(observer, own) for own in known), _marks(neighbours, groups)))
+    make_room_for_biases(observed)
+    return [*roundings, *(Rounding(noise, _marks([x], groups)) for x, noise in _correct_layers(observed, survey))]
+
+
+def _has_state(observed: fx.GraphModule) -> bool:
+    return bool(observed.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+
+
+def _learns(observer: Any) -> bool:
+    return hasattr(observer, "min_val") and not observer.is_dynamic
+
+
+def _is_known(observer: Any, histograms: list[Histogram | None]) -> bool:
+    return takes_a_range(observer) and all(histograms)
+
+
+def _range(observer: Any, histogram: Histogram) -> tuple[float, float]:
+    levels = observer.quant_max - observer.quant_min + 1
+    if levels > _MOST_LEVELS_CLIPPED:
+        return _HEADROOM * histogram.low, _HEADROOM * histogram.high
+    return histogram.best_range(levels, observer.qscheme == _SYMMETRIC)
+
+
+def _noise(observer: Any, histogram: Histogram) -> float:
+    if observer.dtype.is_floating_point:
+        return 0.0
+    if observer.is_dynamic:  # Each call gets its own range, which is seldom more than a quarter of the widest.
+        return histogram.noise(histogram.low, histogram.high, (histogram.high - histogram.low) / 255 / 4)
+    scale, zero = (float(x.max()) for x in observer.calculate_qparams())
+    return histogram.noise((observer.quant_min - zero) * scale, (observer.quant_max - zero) * scale, scale)
+
+
+def _correct_layers(observed: fx.GraphModule, survey: Survey) -> Iterator[tuple[fx.Node, float]]:
+    """Rounded weights shift each channel by their error times the mean input. Take that off the bias."""
+    for layer in filter(is_layer, observed.graph.nodes):
+        moments, source = survey.layers.get(origin(layer) or 0), layer.args[1]
+        if origin(layer) is None or not moments or source.op != "call_module":
+            continue
+        weight = constant_value(observed, source.args[0])
+        if weight is None or not _has_those_channels(layer, weight, moments.mean):
+            continue
+        if (error := rounding_error(observed.get_submodule(source.target), weight)) is None:
+            continue
+        mean, square = moments.mean / moments.calls, moments.square / moments.calls
+        shift, noise = _rows_times(error, mean), _rows_times(error.square(), (square - mean.square()).clamp(min=0))
+        if (bias := _own_bias(observed, layer)) is not None and shift.isfinite().all():
+            bias.sub_(shift)
+        else:
+            noise += shift.square()
+        yield layer, float((noise * moments.importance).sum()) / moments.calls
+
+
+def _has_those_channels(layer: fx.Node, weight: Tensor, mean: Tensor) -> bool:
+    """A vendor's pass may have made another layer of it."""
+    groups, rest = divmod(len(mean), weight.shape[1]) if weight.ndim > 1 else (0, 1)
+    return "transpose" not in str(layer.target) and not rest and not len(weight) % groups
+
+
+def _rows_times(weight: Tensor, by_input: Tensor) -> Tensor:
+    groups = by_input.reshape(-1, 1, weight.shape[1])
+    return (weight.reshape(len(groups), -1, weight.shape[1], weight[0, 0].numel()).sum(-1) * groups).sum(-1).flatten()
+
+
+def _own_bias(observed: fx.GraphModule, layer: fx.Node) -> Tensor | None:
+    source: Any = layer.args[2] if len(layer.args) > 2 else None
+    source = source.args[0] if source and source.op == "call_module" else source
+    return constant_value(observed, source) if source and len(source.users) == 1 else None
+
+
+def _annotation(node: fx.Node) -> Any:
+    return node.meta.get("quantization_annotation")
+
+
+def _askers(observer: fx.Node) -> Iterator[fx.Node]:
+    source = observer.all_input_nodes[0]
+    if getattr(_annotation(source), "output_qspec", None):
+        yield source
+    yield from (user for user in observer.users if any(getattr(_annotation(user), "input_qspec_map", {}).values()))
+
+
+def _fused_groups(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
+    """Quantized operations with no observer between them, such as a layer and its ReLU, widen together."""
+    marked = {node for node in graph.nodes if node.op == "call_function" and _annotation(node)}
+    links = nx.Graph(
+        (node, user)
+        for node in marked
+        for user in (node, *node.users)
+        if user is node or (user in marked and not _annotation(node).output_qspec)
+    )
+    return {node: group for group in nx.connected_components(links) for node in group}
+
+
+def _marks(nodes: Iterable[fx.Node], groups: dict[fx.Node, set[fx.Node]]) -> frozenset[int]:
+    return frozenset(mark for node in nodes for x in groups.get(node, ()) if (mark := origin(x)) is not None)
+
+
+class _Observing(fx.Interpreter):
+    """Runs only some of the observers."""
+
+    def __init__(self, module: fx.GraphModule, observers: set[Any]) -> None:
+        super().__init__(module)
+        self._observers = observers
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return super().call_module(target, args, kwargs) if self.fetch_attr(target) in self._observers else args[0]
+
+
+class _Recognising(_Observing):
+    def __init__(self, module: fx.GraphModule, survey: Survey) -> None:
+        super().__init__(module, set())
+        self._survey = survey
+        self.histograms: dict[fx.Node, Histogram | None] = {}
+
+    def run_node(self, n: fx.Node) -> Any:
+        value = super().run_node(n)
+        if n.op == "call_module" and constant_value(self.module, n.args[0]) is None:  # type: ignore[arg-type]
+            is_float = isinstance(value, Tensor) and value.is_floating_point() and value.numel()
+            self.histograms[n] = self._survey.histogram_of(value) if is_float else None
+        return value

@@ -1,0 +1,75 @@
+"""Search for the cheapest operations to give a wider type, so that a quantized program meets its gates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from ptekit.making import Maker
+from ptekit.plan import Plan
+from ptekit.quantize.tuning import Rounding
+from ptekit.repair.objective import Objective
+from ptekit.repair.prices import Prices
+from ptekit.verify.gates import Criteria
+
+MOST_ROUNDS = 12
+# Estimates add up only while the errors are small, so a round goes no further than this before measuring again.
+_MOST_CUT = 8
+_AIM = 0.85
+
+Move = frozenset[int]
+
+
+class Widener:
+    def __init__(self, maker: Maker, name: str, plan: Plan, criteria: Criteria) -> None:
+        self._maker, self._name = maker, name
+        self.objective = Objective(maker, name, plan.precision, criteria)
+        self.culprits: list[str] = []
+        """The modules whose rounding cost most, when that was last estimated."""
+
+    def search(self, plan: Plan, *, tighten: bool = False) -> Plan:
+        """`tighten` says that this plan's file failed its check, whatever the simulation finds."""
+        aim = 1.0
+        for attempt in range(MOST_ROUNDS):
+            excess = self.objective.excess(self._maker.graph(plan, self._name))
+            self._maker.progress.show(f"Search: plan {attempt + 1} loses {excess:.2f} times what is aimed at")
+            aim = min(aim, excess / 2) if tighten and not attempt else aim
+            if excess <= aim:
+                break
+            prices = Prices(self._maker, self._name, plan)
+            if (wider := self._cut(plan, prices, min(excess / (_AIM * aim), _MOST_CUT), prices.is_allowed)) == plan:
+                break
+            plan = wider
+        if self.objective.is_blind:
+            prices = Prices(self._maker, self._name, plan)
+            plan = self._cut(plan, prices, _MOST_CUT**2, prices.is_free)
+        return plan
+
+    def _cut(self, plan: Plan, prices: Prices, factor: float, permits: Callable[[Move], bool]) -> Plan:
+        """Widen until the estimate has fallen by `factor`. Each step removes the most noise for its cost.
+
+        An operation moves one step in a round, since only the next shows what its wider type still loses.
+        """
+        roundings = self._maker.roundings(plan, self._name)
+        self._blame(roundings)
+        needs = [(move, own.noise) for own in roundings if own.noise > 0 and (move := own.operations - prices.in_float)]
+        goal, moved = sum(noise for _, noise in needs) / factor, Move()
+        while sum(noise for _, noise in needs) > goal:
+            gains = {move: sum(noise for other, noise in needs if other <= move) for move, _ in needs}
+            ranked = sorted(gains, key=lambda move: -gains[move] / prices.cost(move))
+            if (best := next((move for move in ranked if permits(moved | move)), None)) is None:
+                break
+            moved |= best
+            needs = [(move - best, noise) for move, noise in needs if move - best]
+        floated = sorted(filter(prices.goes_to_float, moved))
+        sources = self._maker.operations.sources
+        plan = plan.with_remedy("widen", sources(sorted(moved.difference(floated))), "accuracy")
+        plan = plan.with_remedy("keep_float", leaving := sources(floated), "accuracy")
+        return plan.model_copy(update={"widen": tuple(kept for kept in plan.widen if kept.ref not in leaving)})
+
+    def _blame(self, roundings: Sequence[Rounding]) -> None:
+        shares: Counter[str] = Counter()
+        for own in (own for own in roundings if own.operations and own.noise > 0):
+            ref = self._maker.operations.refs[min(own.operations)]
+            shares.update({ref.module or str(ref): own.noise})
+        self.culprits = [name for name, _ in shares.most_common(3)]
