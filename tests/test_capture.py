@@ -1,7 +1,9 @@
 """Everyday Python in a model: it is captured as eager runs it, or refused with its line and the change to make."""
 
 import math
+import random
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -82,6 +84,50 @@ class Lazy(nn.Module):
         return self.hidden
 
 
+class Keeping(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.seen, self.slots, self.place, self.time = function, [], torch.zeros(3, 4), 0, 0
+        self.helpers, self.array = [SimpleNamespace(total=torch.zeros(4))], np.zeros(1)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def test_a_ring_buffer_a_clock_and_a_log():
+    def step(own, x):
+        own.slots[own.place] = x
+        own.place, own.time = (own.place + 1) % 3, own.time + 0.5
+        own.seen.append(x)
+        return own.slots[own.place] * own.time
+
+    module = Keeping(step)
+    loaded = ptekit.load(program := ptekit.export(module, (torch.randn(4),)))
+    assert "changes seen.0" in " ".join(program.report.notes)
+    for x in torch.randn(5, 4):
+        torch.testing.assert_close(loaded(x), module(x))
+
+
+def test_a_refusal_leaves_helpers_and_arrays_as_they_were():
+    def step(own, x):
+        own.helpers[0].total = own.helpers[0].total + x
+        own.array += 1
+        return own.helpers[0].total
+
+    with pytest.raises(ptekit.PtekitError, match=r"changes helpers\.0\.total"):
+        ptekit.export(module := Keeping(step), (torch.randn(4),))
+    assert not module.helpers[0].total.any() and not module.array.any()
+
+
+def caught(x):
+    try:
+        if x.max() > 5:
+            raise ValueError
+    except ValueError:
+        x = x / 255
+    return x + 1
+
+
 def by_steps(x):
     return sum(x[step] * step for step in range(x.shape[0]))
 
@@ -99,6 +145,12 @@ def packed(x):
         (Function(lambda x: x - x.mean(0) if x.shape[0] > 1 else x), r"another path .*\[1, 4\], at .*> 1.*Narrow"),
         (Function(lambda x: x.squeeze().softmax(0)), r"squeeze drops a dynamic axis.*support.py.*squeeze\(-1\)"),
         (Function(packed), r"packed sequence .* at .*test_capture.py.*gather each row"),
+        (Function(lambda x: (x * 2 if x.shape[0] % 8 else x) + torch.randn_like(x) / 99), r"another path .*\[8, 4\]"),
+        (Function(lambda x: x.clamp(-9, 9) if x.shape[0] == 13 else x + 0), r"another path .*\[13, 4\]"),
+        (Function(lambda x: x * 2 if x.shape[0] > 20 else x), r"takes only 1..20.*tests the size at .*> 20"),
+        (Function(caught), r"on a tensor's values, at .*x.max\(\) > 5"),
+        (Function(lambda x: x * random.random()), "random numbers from Python"),
+        (Keeping(lambda own, x: own.seen.append(x) or x * (len(own.seen) < 30)), "call 30 .* changes seen.0"),
         (WarmingUp(), r"values, at .*self.calls > 100.*calls changes with each call"),
     ],
 )
@@ -146,6 +198,25 @@ def test_python_arithmetic_on_a_dynamic_size():
 
     assert_right(Function(arithmetic), "4..20x3", (6, 3), (4, 3), (9, 3), (20, 3))
     assert "len" not in globals()
+
+
+def test_remainders_slices_and_pooling_of_a_dynamic_size():
+    def sized(x):
+        padded = F.pad(x, (0, 0, 0, -x.shape[0] % 8))
+        return padded, x.roll(5, 0), x[:12] + 1, x[-8:].mean(0), x[: round(len(x) / 2)], F.max_pool1d(x.t(), 2)
+
+    assert_right(Function(sized), "4..20x3", (10, 3), (4, 3), (5, 3), (7, 3), (16, 3), (19, 3))
+
+
+def test_a_size_that_depends_on_values_is_squeezed_too():
+    program = ptekit.export(Function(lambda x: (x > 0).nonzero().squeeze() * 2), (torch.ones(3),))
+    assert torch.equal(on_stock_runtime(program, torch.tensor([0.0, 1, 0]))[0], torch.tensor(2))
+
+
+def test_recurrent_layers_of_fixed_length_and_beside_quantized_ones():
+    assert_right(nn.LSTM(3, 4), (), (2, 2, 3), (2, 2, 3))
+    module = Function(lambda x, gru, head: head(gru(x)[0]), gru=nn.GRU(16, 16), head=nn.Linear(16, 16))
+    assert ptekit.export(module, (torch.randn(4, 16),), shapes="1..9x16", precision="int8-dynamic").report.check.passed
 
 
 def test_an_output_loses_the_axes_that_eager_squeezes(tmp_path):

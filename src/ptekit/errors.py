@@ -77,12 +77,12 @@ def is_model_code(filename: str) -> bool:
     """Tell the user's code, and that of a library of models, from the code that traces it."""
     if filename.startswith(_PACKAGES):
         return Path(filename).relative_to(_PACKAGES).parts[0] not in _MACHINERY
-    return not filename.startswith(_LIBRARY_FOLDERS) or filename == "<stdin>"
+    return not filename.startswith(_LIBRARY_FOLDERS) or filename in ("<stdin>", "<string>")
 
 
 def model_frame(frames: Iterable[traceback.FrameSummary]) -> traceback.FrameSummary | None:
     """Give the user's innermost frame or, where all of the model comes from a library, that library's."""
-    own = [frame for frame in frames if is_model_code(frame.filename)]
+    own = [frame for frame in frames if is_model_code(frame.filename) and frame.filename != "<string>"]
     return users_frame(own) or (own[-1] if own else None)
 
 

@@ -14,14 +14,13 @@ import warnings
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
-from enum import Enum
-from types import SimpleNamespace
 from typing import Any, TextIO, cast
 
 import numpy as np
 import torch
 from torch import nn
 
+from ptekit.python_state import is_helper, kept_values
 from ptekit.tensors import Tensors, fresh_copies
 
 Runner = Callable[[Tensors], Tensors]
@@ -98,7 +97,7 @@ def borrowed(module: nn.Module, *, copy_weights: bool = False) -> Iterator[nn.Mo
     `copy_weights` is for running the user's own code, which may write into its parameters. A deep copy would not do:
     it fails on a module that holds a lock or a file, and its closures and hooks would still reach the original.
     """
-    parts = [*module.modules(), *(x for part in module.modules() for x in vars(part).values() if _is_helper(x))]
+    parts = [*module.modules(), *{id(x): x for _, x in kept_values(module) if is_helper(x)}.values()]
     originals = [(part, dict(vars(part))) for part in parts]
     was_training = module.training
     clones: dict[int, Any] = {id(x): x for x in module.parameters() if x.device.type == "cpu" and not copy_weights}
@@ -125,15 +124,6 @@ def running(module: nn.Module, *, copy_weights: bool = False) -> Iterator[Runner
         yield lambda inputs: fresh_copies(module(*fresh_copies(inputs)))
 
 
-def _is_helper(value: Any) -> bool:
-    """Tell whether `forward` might keep state in this object. The standard library's queues and loggers stay live."""
-    is_own = type(value).__module__.partition(".")[0] not in sys.stdlib_module_names or type(value) is SimpleNamespace
-    is_plain = isinstance(getattr(value, "__dict__", None), dict) and not isinstance(
-        value, torch.Tensor | nn.Module | Enum
-    )
-    return is_own and is_plain
-
-
 def _set_mode(module: nn.Module, *, training: bool) -> None:
     with suppress(NotImplementedError):  # A captured graph has its mode built in, and raises this.
         module.train(training)
@@ -150,6 +140,10 @@ def _private_copy(value: Any, clones: dict[int, Any]) -> Any:
         return clones[id(value)]
     if isinstance(value, torch.Tensor):
         clones[id(value)] = _on_cpu(value)
+    elif type(value) is np.ndarray:
+        clones[id(value)] = value.copy()
+    elif type(value) is tuple:
+        clones[id(value)] = tuple(_private_copy(item, clones) for item in value)
     elif type(value) in (dict, OrderedDict, defaultdict, list, deque):
         clones[id(value)] = container = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ptekit.capture.dynamic import input_specs, requested_dims, traceable_example
+from ptekit.capture.dynamic import NarrowedError, input_specs, requested_dims, traceable_example
 from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.ranks import vanishing_axes
-from ptekit.capture.tracer import Tracer
+from ptekit.capture.tracer import Trace, Tracer
 from ptekit.capture.unlift import unlift
 from ptekit.errors import PtekitError, explained
 from ptekit.models.model import Model
@@ -21,7 +21,7 @@ from ptekit.nodes import source_line
 from ptekit.precision import Precision
 from ptekit.preprocess import Recipe
 from ptekit.rewrites.sizes import dynamic_squeezes
-from ptekit.signature import Signature, baked_text
+from ptekit.signature import Signature, TensorSpec, baked_text
 from ptekit.tensors import dtype_name, fresh_copies, tensors_in
 from ptekit.upstream.guards import Guards
 
@@ -34,8 +34,9 @@ class Captured:
     guards: Guards
     conditions: Mapping[Any, str]
     """What the model's own branches found true of the example's sizes, each with its line."""
-    lost_state: Mapping[str, str]
-    """The attributes that the model sets but the graph cannot keep, each with its line."""
+    lost_state: Mapping[str, str | None]
+    """What the model changes as it runs but the graph cannot keep, each with its line if that is known."""
+    draws_in_python: bool
     assertions: Sequence[str]
     """The lines that test values only to raise an error."""
 
@@ -57,6 +58,8 @@ class Captured:
             notes.append(f"The model itself computes in {' and '.join(sorted(narrow))}, and so does the file.")
         if self.signature.outputs.has_gaps:
             notes.append("Part of the model's result is neither a tensor nor a constant, so it is not in the file.")
+        if self.lost_state:
+            notes.append(f"The model changes {next(iter(self.lost_state))} as it runs, and the file does not.")
         if self.assertions:
             notes.append(f"The file does not test its values as the model does at {self.assertions[0]}")
         return tuple(notes)
@@ -64,10 +67,13 @@ class Captured:
     def suspicions(self) -> list[str]:
         """Name what the model does that a graph cannot, for when the check has failed."""
         found = [
-            f"The model sets {name} as it runs, at {line}\n"
-            "  State must be tensors that keep their shapes. Create them in __init__, or pass them in and out."
+            f"The model changes {name} as it runs{f', at {line}' if line else '.'}\n"
+            "  State must be tensors that keep their shapes, in a module's attributes. Create them in __init__, or "
+            "pass them in and out."
             for name, line in self.lost_state.items()
-        ]
+        ][:1]
+        if self.draws_in_python:
+            found.append("The model draws random numbers from Python or NumPy, and a graph keeps them. Use torch's.")
         found += [
             f"A squeeze drops a dynamic axis when its size is 1, at {source_line(node)}\n"
             "  Name the axis to drop, as in squeeze(-1), or start the range at 2."
@@ -88,8 +94,7 @@ def capture(model: Model, *, has_loops: bool = True) -> Captured:
     with explained("the example inputs do not fit the model"):
         dims = requested_dims(model)
         example = traceable_example(names, fresh_copies(leaves[name] for name in names), dims)
-    trace = Tracer(model, example, dims, has_loops).trace()
-    inputs = input_specs(trace.program, names, dims)
+    trace, inputs = _trace(Tracer(model, example, dims, has_loops), names)
     with explained("torch.export cannot remove the model's in-place operations"):
         module, state = unlift(trace.program)
     graph = Graph(module, example, inputs, state)
@@ -101,5 +106,17 @@ def capture(model: Model, *, has_loops: bool = True) -> Captured:
         Guards(trace.program, graph.dynamic_axes()),
         trace.watch.conditions,
         trace.lost_state,
+        trace.draws_in_python,
         trace.watch.assertions,
     )
+
+
+def _trace(tracer: Tracer, names: Sequence[str]) -> tuple[Trace, tuple[TensorSpec, ...]]:
+    trace = tracer.trace()
+    try:
+        return trace, input_specs(trace.program, names, tracer.dims)
+    except NarrowedError as error:
+        if not tracer.clamps_slices:  # That is slower at run time, so it is the second choice.
+            return _trace(replace(tracer, clamps_slices=True), names)
+        lines = "".join(f"\n  It tests the size at {line}" for line in dict.fromkeys(trace.watch.narrowed_at[-2:]))
+        raise PtekitError(f"{error}{lines}") from None

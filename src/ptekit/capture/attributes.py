@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ptekit.python_state import REGISTRIES
 from ptekit.tensors import Tensors, fresh_copies, tensors_in, with_tensors
 
 Attribute = tuple[str, str]
 """A module's path, and the attribute's name."""
 
 _NUMBERS = {int: torch.int64, float: torch.float64}
-_REGISTRIES = (*vars(nn.Module()), "_flat_weights")
 
 
-def make_buffers(module: nn.Module, state: Collection[Attribute]) -> None:
-    """Give each tensor or number in these attributes a buffer. For a borrowed module."""
+def make_buffers(module: nn.Module, state: Collection[Attribute], floats: Collection[Attribute]) -> None:
+    """Give each tensor or number of a borrowed module's `state` a buffer. `floats` may start as integers."""
     for path, name in state:
         part = module.get_submodule(path)
-        value = getattr(part, name)
+        value = float(getattr(part, name)) if (path, name) in floats else getattr(part, name)
         tensors = [torch.tensor(value, dtype=_NUMBERS[type(value)])] if type(value) in _NUMBERS else tensors_in(value)
         for index, x in enumerate(fresh_copies(tensors)):
             part.register_buffer(_buffer_name(name, index), x)
@@ -67,7 +67,7 @@ def _buffer_name(name: str, index: int) -> str:
 
 def _attributes(module: nn.Module) -> dict[Attribute, Any]:
     parts = module.named_modules()
-    return {(path, name): x for path, part in parts for name, x in vars(part).items() if name not in _REGISTRIES}
+    return {(path, name): x for path, part in parts for name, x in vars(part).items() if name not in REGISTRIES}
 
 
 def _buffers(module: nn.Module) -> dict[Attribute, Tensors]:

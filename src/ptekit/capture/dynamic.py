@@ -19,6 +19,10 @@ Dims = dict[int, Any]
 _UNBOUNDED = 2**31
 
 
+class NarrowedError(PtekitError):
+    """The trace holds for only a part of a dynamic axis's range."""
+
+
 def requested_dims(model: Model) -> list[Dims]:
     """Read `dynamic_shapes`, given by position or by name as torch.export takes it."""
     arguments, spec = model.arguments(), model.dynamic_shapes
@@ -128,5 +132,5 @@ def _axis(program: ExportedProgram, size: Any, dim: Any, symbols: dict[Any, str]
         least += 1
     low, high = int(expression.subs(symbol, least)), int(expression.subs(symbol, bounds.upper))
     if high <= dim.max - step or (dim.min and low >= dim.min + step):
-        raise PtekitError(f"the model takes only {low}..{high} along {what}. Narrow the range to that.")
+        raise NarrowedError(f"the model takes only {low}..{high} along {what}. Narrow the range to that.")
     return Axis(symbol=symbols.setdefault(symbol, f"s{len(symbols)}"), min=low, max=high, step=int(step))

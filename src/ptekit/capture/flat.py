@@ -17,7 +17,9 @@ from ptekit.binary import FORWARD
 from ptekit.capture.attributes import Attribute, trace_assignments
 from ptekit.capture.dynamic import Dims
 from ptekit.capture.recurrence import DynamicRecurrence
+from ptekit.capture.slicing import ClampedSlices
 from ptekit.models.model import Model
+from ptekit.python_state import snapshot
 from ptekit.signature import Layout
 from ptekit.tensors import Tensors, tensors_in, with_tensors
 from ptekit.upstream.torch_internals import limit
@@ -31,6 +33,7 @@ class Tracing:
     """Each tensor's dynamic axes."""
     state: Collection[Attribute]
     has_loops: bool
+    clamps_slices: bool
 
 
 class FlatModule(nn.Module):
@@ -42,6 +45,7 @@ class FlatModule(nn.Module):
         self.wrapped = model.module
         layouts: list[Layout] = []
         changed: set[Attribute] = set()
+        touched: list[str] = []
 
         # A closure, because torch.export takes tensors in attributes for constants and undoes writes to attributes.
         def call(tensors: Tensors) -> Tensors:
@@ -53,18 +57,24 @@ class FlatModule(nn.Module):
                 for x, axes in zip(tensors, tracing.dims, strict=True):
                     for axis, dim in axes.items():
                         limit(x.shape[axis], dim.max)
-                with DynamicRecurrence(tracing.has_loops) if any(tracing.dims) else nullcontext():
+                before = snapshot(model.module)
+                with (
+                    DynamicRecurrence(tracing.has_loops) if any(tracing.dims) else nullcontext(),
+                    ClampedSlices() if tracing.clamps_slices else nullcontext(),
+                ):
                     result, attributes = trace_assignments(
                         model.module, tracing.state, partial(method, *args, **kwargs)
                     )
                 changed.update(attributes)
+                after = snapshot(model.module)
+                touched.extend(path for path in before | after if before.get(path) != after.get(path))
             else:
                 result = method(*args, **kwargs)
             layouts[:] = [Layout.of(result)]
             return tensors_in(result)
 
         self._call, self._layout = call, lambda: layouts[0]
-        self.changed_attributes = lambda: changed
+        self.changed_attributes, self.touched_paths = lambda: changed, lambda: touched
 
     @property
     def layout(self) -> Layout:

@@ -26,7 +26,10 @@ class Graph:
 
     def fork(self) -> Graph:
         """Copy the graph for editing. The tensors are shared: replace them, and never write into them."""
-        return replace(self, module=fx.GraphModule(self.module, copy.deepcopy(self.module.graph)).eval())
+        module = fx.GraphModule(self.module, copy.deepcopy(self.module.graph))
+        for part in module.modules():
+            part.training = False  # A quantized loop's eval() raises.
+        return replace(self, module=module)
 
     def output_values(self) -> list[torch.Tensor]:
         """Give a fake tensor with the shape and dtype of each output."""

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import Any
+
+from torch import fx
 
 from ptekit.capture.graph import Graph
 from ptekit.isolation import running
 from ptekit.rewrites.sizes import dynamic_squeezes, fixed_ranks
 from ptekit.targets.flow import VanishingAxes
 from ptekit.tensors import tiled
+from ptekit.upstream.torch_internals import depends_on_values
 
 
 def vanishing_axes(graph: Graph) -> VanishingAxes:
@@ -17,7 +21,7 @@ def vanishing_axes(graph: Graph) -> VanishingAxes:
         return {}
     fixed = graph.fork()
     fixed_ranks(fixed.module)
-    found: dict[int, set[int]] = {}
+    found = _sized_by_values(graph)
     for setting in graph.smallest_settings():
         inputs = tuple(map(tiled, graph.example, graph.shapes_at(setting)))
         with (
@@ -32,3 +36,25 @@ def vanishing_axes(graph: Graph) -> VanishingAxes:
                 if axes and own.shape == whole.squeeze(axes).shape:
                     found.setdefault(output, set()).update(axes)
     return {output: tuple(sorted(axes)) for output, axes in found.items()}
+
+
+def _sized_by_values(graph: Graph) -> dict[int, set[int]]:
+    """No input is known to make such a size 1, so follow it from the squeeze instead."""
+    carried: dict[fx.Node, set[Any]] = {}
+    squeezes = {node for node, _ in dynamic_squeezes(graph.module.graph)}
+    for node in graph.module.graph.nodes:
+        sizes = {x.node.expr for x in getattr(node.meta.get("val"), "shape", ()) if depends_on_values(x)}
+        sources = [
+            carried[x]
+            for x in node.all_input_nodes
+            if any(map(depends_on_values, getattr(x.meta.get("val"), "shape", ())))
+        ]
+        carried[node] = sizes if node in squeezes else sizes.intersection(*sources) if sources else set()
+    results: Any = graph.module.graph.output_node().args[0]
+    return {
+        output: {
+            i for i, x in enumerate(node.meta["val"].shape) if depends_on_values(x) and x.node.expr in carried[node]
+        }
+        for output, node in enumerate(results)
+        if carried[node]
+    }

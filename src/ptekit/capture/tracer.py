@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import random
 from dataclasses import dataclass, replace
 from traceback import extract_tb
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
 
@@ -24,8 +26,9 @@ class Trace:
     program: ExportedProgram
     outputs: Layout
     watch: Watch
-    lost_state: dict[str, str]
-    """The attributes that the model sets but the program cannot keep, and where."""
+    lost_state: dict[str, str | None]
+    """What the model changes but the program cannot keep, and where if that is known."""
+    draws_in_python: bool
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,17 @@ class Tracer:
     dims: list[Dims]
     has_loops: bool
     state: frozenset[Attribute] = frozenset()
+    clamps_slices: bool = False
+    floats: frozenset[Attribute] = frozenset()
     shadows: frozenset[Shadow] = frozenset()
 
     def trace(self) -> Trace:
-        module, watch = self.model.module, Watch()
-        flat = FlatModule(self.model, Tracing(self.dims, self.state, self.has_loops))
+        module, watch, generators = self.model.module, Watch(), _generators()
+        flat = FlatModule(self.model, Tracing(self.dims, self.state, self.has_loops, self.clamps_slices))
         fix = "Rewrite that part of the model" + (", or narrow or fix the dynamic axes." if any(self.dims) else ".")
         try:
             with borrowed(module), explained("torch.export cannot capture the model", fix):
-                make_buffers(module, self.state)
+                make_buffers(module, self.state, self.floats)
                 with lenient_tracing(watch, self.shadows):
                     program = torch.export.export(
                         flat, fresh_copies(self.example), dynamic_shapes=(tuple(self.dims),), strict=False
@@ -53,25 +58,22 @@ class Tracer:
                 self._counters()  # Eager's own error is clearer than the tracer's, where there is one.
                 raise self._with_the_change(error, watch) from error.__cause__
             return replace(self, shadows=self.shadows | watch.shadows).trace()
-        paths = {id(part): path for path, part in module.named_modules()}
-        assigned = {(paths[owner], name): line for (owner, name), line in watch.assignments.items() if owner in paths}
-        state = self.state | flat.changed_attributes()
-        if assigned.keys() & numbers_in(module).keys() - state:
-            state |= self._counters()
-        if (again := replace(self, state=state, shadows=self.shadows | watch.shadows))._differs_from(self):
-            return again.trace()
+        draws_in_python = generators != _generators()
+        state, shadows = self.state | flat.changed_attributes(), self.shadows | watch.shadows
+        counters = self._counters() if set(flat.touched_paths()) & set(map(_dotted, numbers_in(module))) else {}
+        if (state | counters.keys(), shadows) != (self.state, self.shadows):
+            floats = self.floats.union(key for key, kind in counters.items() if kind is float)
+            return replace(self, state=state.union(counters), floats=floats, shadows=shadows).trace()
         if not any(flat.layout.tensor_names()):
             raise PtekitError(
                 "the model returns no tensor. Return tensors, alone or in tuples, lists, dicts or dataclasses."
             )
-        buffers = dict(module.named_buffers())
-        lost = {_dotted(key): line for key, line in assigned.items() if key not in state}
-        return Trace(program, flat.layout, watch, {name: line for name, line in lost.items() if name not in buffers})
+        paths = {id(part): path for path, part in module.named_modules()}
+        lines = {_dotted((paths[own], name)): line for (own, name), line in watch.assignments.items() if own in paths}
+        lost = {path: lines.get(path) for path in flat.touched_paths()}
+        return Trace(program, flat.layout, watch, lost, draws_in_python)
 
-    def _differs_from(self, other: Tracer) -> bool:
-        return (self.state, self.shadows) != (other.state, other.shadows)
-
-    def _counters(self) -> set[Attribute]:
+    def _counters(self) -> dict[Attribute, type]:
         """Find the numbers that change from call to call, as opposed to those that only note a size."""
         module, seen = self.model.module, []
         with (
@@ -81,13 +83,14 @@ class Tracer:
             for _ in range(2):
                 FlatModule(self.model)(*fresh_copies(self.example))
                 seen.append(numbers_in(module))
-        return {key for key in numbers_in(module) if seen[0].get(key) != seen[1].get(key)}
+        return {key: type(seen[1].get(key)) for key in numbers_in(module) if seen[0].get(key) != seen[1].get(key)}
 
     def _with_the_change(self, error: PtekitError, watch: Watch) -> PtekitError:
         """Say what would make the model exportable, for the two most common reasons that it is not."""
-        if watch.fixed_at and "specialized" in str(error):
+        if "specialized" in str(error):
+            place = f", at {watch.fixed_at[0]}" if watch.fixed_at else "."
             return PtekitError(
-                f"the model turns a dynamic size into a constant, at {watch.fixed_at[0]}\n"
+                f"the model turns a dynamic size into a constant{place}\n"
                 "  A layer's own width does that, and so does a Python loop. Use tensor operations or a recurrent "
                 "layer, or give that axis a fixed size."
             )
@@ -102,6 +105,10 @@ class Tracer:
                     + (f"\n  {counters[0]} changes with each call, so it counts as a tensor." if counters else "")
                 )
         return error
+
+
+def _generators() -> tuple[object, ...]:
+    return random.getstate(), repr(np.random.get_state()[1:3])  # type: ignore[index]  # noqa: NPY002
 
 
 def _dotted(attribute: Attribute) -> str:

@@ -16,7 +16,7 @@ from ptekit.report import Delegation
 from ptekit.runtime import host
 from ptekit.targets.base import Target
 from ptekit.targets.flow import LowerOptions, Setting
-from ptekit.upstream.torch_internals import serializing_ceil
+from ptekit.upstream.torch_internals import serializing_rounding
 from ptekit.warm_up import compiler_worker
 from ptekit.worker import WorkerError, shared_worker
 
@@ -37,7 +37,7 @@ class Lowered:
 
 def serialize(graph: Graph) -> bytes:
     archive = io.BytesIO()
-    with explained("the graph cannot be serialized for the compiler"), serializing_ceil():
+    with explained("the graph cannot be serialized for the compiler"), serializing_rounding():
         program = graph.export()
         program.example_inputs = None
         torch.export.save(program, archive)

@@ -17,7 +17,7 @@ from ptekit.runtime import stand_ins
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Lowering, LowerOptions, Setting
 from ptekit.upstream.guards import Guards
-from ptekit.upstream.torch_internals import serializing_ceil
+from ptekit.upstream.torch_internals import serializing_rounding
 
 ETRECORD_SUFFIX = ".etrecord"
 
@@ -73,7 +73,7 @@ def _load(archives: Archives, target: Target) -> dict[str, ExportedProgram]:
     target.start()
     import executorch.exir  # noqa: F401  It registers the quantized operators that the archive may hold.
 
-    with serializing_ceil():
+    with serializing_rounding():
         return {name: torch.export.load(io.BytesIO(x)) for name, x in archives.items()}
 
 

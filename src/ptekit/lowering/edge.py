@@ -18,7 +18,7 @@ from ptekit.errors import PtekitError
 from ptekit.integer_io import IntegerIo
 from ptekit.nodes import is_conversion, operator_name, origin, restore_origins
 from ptekit.targets.flow import Flow, Lowering, LowerOptions, VanishingAxes
-from ptekit.upstream.exir import lift_constants
+from ptekit.upstream.exir import lift_constants, pythons_remainders
 from ptekit.upstream.vanishing import emitting_vanishing_axes
 
 
@@ -60,7 +60,7 @@ def to_executorch(
 ) -> exir.ExecutorchProgramManager:
     # By default a buffer that the model updates starts out uninitialized.
     has_state = any(program.graph_signature.buffers_to_mutate for program in programs_of(edge))
-    passes = [InitializedMutableBufferPass([""])] if has_state else []
+    passes = [pythons_remainders, *([InitializedMutableBufferPass([""])] if has_state else [])]
     config = exir.ExecutorchBackendConfig(passes=passes, extract_delegate_segments=not inline_delegates)
     with emitting_vanishing_axes(vanishing):
         return edge.to_executorch(config)

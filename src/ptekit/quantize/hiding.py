@@ -20,12 +20,21 @@ _LIBRARY = torch.library.Library("ptekit_float", "DEF")
 # Quantizers also find operations by the module or function that they came from.
 _PROVENANCE = ("source_fn_stack", "torch_fn", "nn_module_stack")
 _PUT_ASIDE = "ptekit_provenance"
-_originals: dict[Any, Any] = {}
+
+
+def _loop(*args: Any) -> Any:
+    return torch.ops.higher_order.scan(*args)
+
+
+_originals: dict[Any, Any] = {_loop: torch.ops.higher_order.scan}
 
 
 def hide(module: fx.GraphModule, origins: Collection[int]) -> None:
+    """Loops always are. Their weights are inputs of the body, which torchao would quantize on every step."""
     for node in module.graph.nodes:
-        if origin(node) in origins and is_aten(node) and not may_mutate(node):
+        if node.target is torch.ops.higher_order.scan:
+            node.target = _loop
+        elif origin(node) in origins and is_aten(node) and not may_mutate(node):
             numbers = frozenset(name for name, argument in named_arguments(node).items() if _is_number(argument))
             node.target = _double_of(node.target, numbers)
             node.meta[_PUT_ASIDE] = {key: node.meta.pop(key) for key in _PROVENANCE if key in node.meta}

@@ -75,14 +75,17 @@ def _remedies_that_work(prober: Prober, plan: Plan, number: int) -> Iterator[tup
 
 def _blame(place: str, node: fx.Node) -> str:
     advice = "Write that part another way."
-    if any(depends_on_values(size) for x in tensors_in(node.meta["val"]) for size in x.shape):
-        advice = "Its size depends on a tensor's values. Use a mask, or bound the size, as with torch._check(n <= 100)."
+    values = [x.meta.get("val") for x in (node, *node.all_input_nodes)]
+    if any(map(depends_on_values, (*values, *(size for x in tensors_in(values) for size in x.shape)))):
+        advice = (
+            "A size there depends on a tensor's values. Use a mask, or bound the size, as with torch._check(n <= 100)."
+        )
     return f"The first operation at fault is {place}, and no repair helps. {advice}"
 
 
 def _give_up(outcome: tuple[Made, Verdict] | UnlowerableError, blame: str | None) -> tuple[Made, Verdict]:
     if isinstance(outcome, UnlowerableError):
-        raise PtekitError(f"{outcome}\n  {blame}") if blame else outcome
+        raise PtekitError(f"{blame}\n  {str(outcome).splitlines()[0]}") if blame else outcome
     made, verdict = outcome
     return made, with_failure(verdict, blame, is_first=True) if blame else verdict
 

@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ptekit.nodes import is_operation, operator_name
-from ptekit.rewrites.editing import add_call, value_of
+from ptekit.rewrites.editing import add_call, trace_before, value_of
 from ptekit.tensors import tensors_in
 from ptekit.upstream.torch_internals import named_arguments
 
@@ -31,6 +31,19 @@ _ON_TENSORS = {
 }
 _LACKING = list(_ON_TENSORS)[:-5]
 _TAKE_A_TENSOR = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor)
+
+
+def _floor(x: Any) -> Any:
+    return -math.ceil(-x)
+
+
+def _half_to_even(x: Any) -> Any:
+    twice = _floor(x + 0.5) + math.ceil(x - 0.5)  # Odd at a tie.
+    return (twice + twice % 4 // 3) // 2
+
+
+# A size reaches the runtime rounded only up, or toward zero.
+_ROUNDINGS: dict[Any, Any] = {math.floor: _floor, round: _half_to_even}
 
 
 def fixed_ranks(module: fx.GraphModule) -> None:
@@ -54,9 +67,8 @@ def dynamic_squeezes(graph: fx.Graph) -> Iterator[tuple[fx.Node, list[int]]]:
 def sizes_as_tensors(module: fx.GraphModule) -> None:
     """Compute a number such as `length ** -0.5` on tensors of one element."""
     for node in list(module.graph.nodes):
-        if node.target is math.floor:  # The runtime rounds only up, or toward zero.
-            negated = add_call(node, math.ceil, add_call(node, operator.neg, node.args[0]))
-            node.replace_all_uses_with(add_call(node, operator.neg, negated))
+        if node.target in _ROUNDINGS and node.args[1:] in ((), (None,)):
+            node.replace_all_uses_with(trace_before(node, _ROUNDINGS[node.target], {"x": node.args[0]}))
         elif node.target is operator.pow and isinstance(power := node.args[1], int) and 0 < power <= 4:
             node.replace_all_uses_with(reduce(partial(add_call, node, operator.mul), [node.args[0]] * power))
         for number in filter(_needs_tensors, node.all_input_nodes) if is_operation(node) else ():

@@ -11,6 +11,7 @@ from torch import fx
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -58,7 +59,7 @@ def _at_the_example(value: Any) -> Any:
 
 
 def _traced(function: Callable[..., Any], values: Sequence[Any], table: Any) -> fx.GraphModule:
-    with enable_python_dispatcher():
+    with enable_python_dispatcher(), _ignore_backend_decomps():
         module = make_fx(function, table)(*values)
         if any(operator._schema.is_mutable for operator in _operators(module)):
             module = make_fx(torch.func.functionalize(module), table)(*values)

@@ -36,7 +36,7 @@ def loop(body: Callable[..., list[Tensor]], carried: list[Tensor], rows: list[Te
     return scan_op(body, carried, rows, tuple(fixed))
 
 
-def serializing_ceil() -> AbstractContextManager[Any]:
+def serializing_rounding() -> AbstractContextManager[Any]:
     """The runtime can round a size up, but torch's archive does not list that among the operators on sizes."""
     return patch.object(serialize, "_SYM_OPS", serialize._SYM_OPS | {math.ceil})
 

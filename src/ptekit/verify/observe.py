@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from ptekit.binary import Binary
@@ -118,7 +118,10 @@ class Observations:
     def _probe(self, samples: int, has_data: bool, progress: Progress) -> None:
         stands_for_data = self.subject.precision.is_quantized and not has_data
         fresh = min(samples, _FRESH_INPUTS_WITHOUT_DATA if stands_for_data else _FRESH_INPUTS)
-        cases = probes(self.subject.captured, self._eager, fresh, self.notes, self.subject.doubtful)
+        captured = self.subject.captured
+        if self.is_random:  # So that the state of what stands for eager is protected from rejected inputs.
+            captured = replace(captured, model=replace(captured.model, module=self.reference_graph.module))
+        cases = probes(captured, self._eager, fresh, self.notes, self.subject.doubtful)
         for name, inputs, expected in progress.count(cases, "input"):
             self.on_probes.add(expected, self._try_file(name, inputs, expected, keep=True))
 

@@ -66,7 +66,13 @@ def _name(shapes: Shapes) -> str:
 def _doubtful_shapes(captured: Captured, doubtful: Sequence[Setting]) -> list[Shapes]:
     """Tracing takes every dynamic size to be at least 2, and may have assumed more."""
     graph = captured.graph
-    settings = [*graph.smallest_settings()[:-1], *captured.guards.doubtful(), *doubtful]
+    # A step from the example changes the parity of every size.
+    neighbour = {
+        x.symbol: abs(x.sizes.index(graph.example[x.input].shape[x.axis]) - 1)
+        for x in graph.dynamic_axes()
+        if graph.example[x.input].shape[x.axis] in x.sizes and len(x.sizes) > 2
+    }
+    settings = [*graph.smallest_settings()[:-1], *filter(None, [neighbour]), *captured.guards.doubtful(), *doubtful]
     return list({str(shapes): shapes for shapes in map(graph.shapes_at, settings)}.values())
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_aggregate
 
 from ptekit.nodes import is_operation, operator_name
@@ -46,10 +47,11 @@ def _replace(node: fx.Node) -> list[fx.Node]:
         return inline(node, in_core_operators)
     if function := _EQUIVALENTS.get(node.target) or detection.EQUIVALENTS.get(operator_name(node)):
         arguments = {"x" if name in ("self", "input") else name: x for name, x in named_arguments(node).items()}
-        if node.target is torch.ops.aten.slice.Tensor and not selecting.is_sliced_by_values(**value_of(arguments)):
+        if node.target in selecting.INDEXERS and not selecting.is_placed_by_values(**value_of(arguments)):
             return []  # Slices are many, and tracing each to learn this is slow.
         if node.target in _UNSOUND or not _is_scalar(value_of(node.args[0])):
-            return replace_with(node, function, arguments)
+            with suppress(GuardOnDataDependentSymNode):
+                return replace_with(node, function, arguments)
     # What cannot be taken apart is left for a delegate to take, or for lowering to name.
     with suppress(Exception):
         if is_foreign(node) and (kernel := python_kernel(node.target)):

@@ -113,6 +113,16 @@ def _product(a: Any, b: Any) -> Any:
     return on_parts(aten.mul.Tensor, (a, b), {})
 
 
+def _tanh(z: Parts) -> Any:
+    """It is constant long before its exponentials overflow."""
+    return on_parts(aten.tanh.default, (Parts(z.real.clamp(-20, 20), z.imaginary),), {})
+
+
+def _sigmoid(z: Parts) -> Parts:
+    half = _tanh(Parts(z.real / 2, z.imaginary / 2))
+    return Parts((half.real + 1) / 2, half.imaginary / 2)
+
+
 # These move values about, and all their floating operands are complex if the first is.
 _MOVES = (aten.as_strided, aten.index_put, aten.reshape, aten.roll, aten.unfold, aten.lift_fresh_copy, aten.alias)
 _CREATORS = (aten.empty, aten._to_copy)
@@ -126,6 +136,8 @@ _EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.scalar_tensor.default: partial(_full, ()),
     aten.mul.Tensor: _product,
     aten.polar.default: lambda size, angle: Parts(size * angle.cos(), size * angle.sin()),
+    aten.sigmoid.default: _sigmoid,
+    aten.tanh.default: _tanh,
     aten.view_as_complex.default: _unpaired,
     aten.view_as_real.default: lambda z: torch.stack(list(z), -1),
 }

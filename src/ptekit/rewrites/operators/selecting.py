@@ -28,8 +28,13 @@ def nonzero(x: Tensor) -> Any:
     return torch.stack(coordinates[::-1], 1)
 
 
-def is_sliced_by_values(x: Tensor, dim: int, start: Any, end: Any, **_: Any) -> bool:
-    return any(map(depends_on_values, (start, end, x.shape[dim])))
+def is_placed_by_values(x: Tensor, dim: int, index: Any = None, start: Any = None, end: Any = None, **_: Any) -> bool:
+    return any(map(depends_on_values, (index,) if index is not None else (start, end, x.shape[dim])))
+
+
+def _place(x: Tensor, dim: int, index: Any) -> Tensor:
+    place = torch.full((1,), index, dtype=torch.long)
+    return torch.where(place < 0, place + x.shape[dim], place)
 
 
 def slice_by_values(x: Tensor, dim: int, start: Any, end: Any, step: int) -> Tensor:
@@ -56,9 +61,17 @@ def unique(x: Tensor, is_sorted: bool = False) -> tuple[Tensor, Tensor, Tensor]:
     return values.index_select(0, starts), inverse, counts.index_select(0, numbers.index_select(0, starts))
 
 
-EQUIVALENTS: dict[Any, Callable[..., Any]] = {
-    aten.nonzero.default: nonzero,
+# These need their equivalents only where `is_placed_by_values`.
+INDEXERS: dict[Any, Callable[..., Any]] = {
     aten.slice.Tensor: slice_by_values,
+    aten.select.int: lambda x, dim, index: x.index_select(dim, _place(x, dim, index)).squeeze(dim),
+    aten.select_scatter.default: lambda x, src, dim, index: x.index_copy(
+        dim, _place(x, dim, index), src.unsqueeze(dim)
+    ),
+}
+EQUIVALENTS: dict[Any, Callable[..., Any]] = {
+    **INDEXERS,
+    aten.nonzero.default: nonzero,
     aten._unique2.default: lambda x, **_: unique(x),
     aten.unique_consecutive.default: lambda x, dim, **_: unique(x, True) if dim is None else NotImplemented,
 }

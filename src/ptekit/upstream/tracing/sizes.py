@@ -55,6 +55,7 @@ def following_sizes(shadows: frozenset[Shadow]) -> Iterator[AbstractContextManag
         for kind in (torch.SymInt, torch.SymFloat):  # NumPy calls the method of an object that it does not know.
             yield patch.object(kind, name, symbolic, create=True)
     yield patch.object(torch, "linspace", partial(_linspace, torch.linspace))
+    yield patch.object(torch, "max_pool1d", partial(_max_pool1d, torch.max_pool1d))
     # Python insists that these return plain numbers, so they are replaced, and only where that proved necessary.
     for module, name in shadows:
         yield patch.object(sys.modules[module], name, BUILT_INS[name], create=True)
@@ -62,6 +63,15 @@ def following_sizes(shadows: frozenset[Shadow]) -> Iterator[AbstractContextManag
 
 def _on_sizes_too(plain: Callable[..., Any], symbolic: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return (symbolic if args and isinstance(args[0], _SYMBOLIC) else plain)(*args, **kwargs)
+
+
+def _max_pool1d(plain: Callable[..., torch.Tensor], x: torch.Tensor, *settings: Any, **options: Any) -> Any:
+    """Torch's takes the length for a constant."""
+    if options or len(settings) != 5 or isinstance(x.shape[-1], int):
+        return plain(x, *settings, **options)
+    kernel, stride, padding, dilation = ([own] if isinstance(own, int) else list(own) for own in settings[:4])
+    planar = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
+    return torch.max_pool2d(x.unsqueeze(-2), *planar, settings[4]).squeeze(-2)
 
 
 def _linspace(plain: Callable[..., torch.Tensor], start: Any, end: Any, steps: Any, **options: Any) -> Any:

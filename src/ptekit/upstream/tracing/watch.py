@@ -31,6 +31,8 @@ class Watch:
     def __init__(self) -> None:
         self.fixed_at: list[str] = []
         """Where a dynamic size became a constant."""
+        self.narrowed_at: list[str] = []
+        """Where the range of one shrank."""
         self.conditions: dict[Any, str] = {}
         """What Python's own branches and conversions found true of the example's sizes, and where."""
         self.shadows: set[Shadow] = set()
@@ -43,6 +45,7 @@ class Watch:
 
     def patches(self) -> Iterator[AbstractContextManager[Any]]:
         yield _around(ShapeEnv, "_set_replacement", self._replace_size)
+        yield _around(ShapeEnv, "_refine_ranges", self._narrow_sizes)
         yield _around(nn.Module, "__setattr__", self._assign)
         yield _around(torch.Tensor, "__bool__", self._test_values)
         yield _around(torch._VF, "_pack_padded_sequence", self._refuse_packing)
@@ -57,6 +60,12 @@ class Watch:
         if value.is_number and (line := self._line()):
             self.fixed_at.append(line)
         return stock(shapes, symbol, value, *others)
+
+    def _narrow_sizes(self, stock: Any, _: FrameType, shapes: ShapeEnv, condition: Any) -> None:
+        before = dict(shapes.var_to_range)
+        stock(shapes, condition)
+        if before != shapes.var_to_range and (line := self._line()):
+            self.narrowed_at.append(line)
 
     def _refuse_packing(self, stock: Any, _: FrameType, *args: Any) -> Any:
         if torch._guards.active_fake_mode() is None:
@@ -74,8 +83,10 @@ class Watch:
     def _test_values(self, stock: Any, caller: FrameType, x: torch.Tensor) -> bool:
         is_traced = torch._guards.active_fake_mode() is not None  # Not so in another thread.
         if is_traced and is_model_code(caller.f_code.co_filename) and (passing := _passing_answer(caller)) is not None:
-            self.assertions.append(_line_of(caller))
-            return passing
+            frames = [frame for frame, _ in traceback.walk_stack(caller)][: -self._outside]
+            if not any(_catches(frame) for frame in frames if is_model_code(frame.f_code.co_filename)):
+                self.assertions.append(_line_of(caller))
+                return passing
         return bool(stock(x))
 
     def _convert_size(self, stock: Any, caller: FrameType, size: Any) -> Any:
@@ -117,6 +128,18 @@ def _passing_answer(frame: FrameType) -> bool | None:
     if _raises(following):
         return jumps_if
     return not jumps_if if _raises([x for x in code if x.offset >= jump.argval]) else None
+
+
+def _catches(frame: FrameType) -> bool:
+    """Tell whether the frame is within a `try` that has an `except`, where raising is a branch like any other."""
+    code, place, passed = dis.Bytecode(frame.f_code), frame.f_lasti, set()
+    while entry := next((x for x in code.exception_entries if x.start <= place < x.end and x not in passed), None):  # type: ignore[attr-defined]
+        handler = [x.opname for x in code if x.offset >= entry.target][:12]
+        if "WITH_EXCEPT_START" not in handler[:2] and ("CHECK_EXC_MATCH" in handler or handler[1] == "POP_TOP"):
+            return True
+        passed.add(entry)
+        place = entry.target
+    return False
 
 
 def _raises(code: Sequence[dis.Instruction]) -> bool:
