@@ -21,23 +21,25 @@ import ptekit
 _unsafe_reset_threadpool(1)
 
 
-def stock(workload, precision):
-    example = workload.samples[0]
-    program = torch.export.export(copy.deepcopy(workload.module), example)
-    if precision == "int8-dynamic":
-        config = get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)
+def stock_bytes(module, calibration, precision):
+    program = torch.export.export(copy.deepcopy(module), calibration[0])
+    if precision != "fp32":
+        config = get_symmetric_quantization_config(is_per_channel=True, is_dynamic=precision == "int8-dynamic")
         observed = prepare_pt2e(program.module(), XNNPACKQuantizer().set_global(config))
-        observed(*example)
-        program = torch.export.export(convert_pt2e(observed), example)
-    return _on_executorch(
-        to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
-    )
+        for inputs in calibration:
+            observed(*inputs)
+        program = torch.export.export(convert_pt2e(observed), calibration[0])
+    return to_edge_transform_and_lower(program, partitioner=[XnnpackPartitioner()]).to_executorch().buffer
+
+
+def stock(workload, precision):
+    return on_executorch(stock_bytes(workload.module, workload.samples[:1], precision))
 
 
 def ours(workload, precision):
     """The check is on, as it is by default, and is part of the export time. A lossy file is timed, not refused."""
     gate = {} if precision == "fp32" else {"min_sqnr": 0}
-    return _on_executorch(ptekit.export(workload.module, workload.samples[0], precision=precision, **gate).buffer)
+    return on_executorch(ptekit.export(workload.module, workload.samples[0], precision=precision, **gate).buffer)
 
 
 def onnx_runtime(workload, precision):
@@ -60,7 +62,7 @@ def onnx_runtime(workload, precision):
     return size, run
 
 
-def _on_executorch(pte):
+def on_executorch(pte):
     program = Runtime.get().load_program(pte)
     method = program.load_method("forward")
     return len(pte), lambda inputs, _owner=program: method.execute(inputs)[0]

@@ -39,6 +39,10 @@ class UnlowerableError(PtekitError):
         """The origin mark of the first at fault, where that is known without a search."""
 
 
+class NothingToQuantizeError(PtekitError):
+    """The model has no operation that the target runs in that precision."""
+
+
 class CheckError(PtekitError):
     """The program failed its check. `check` holds what was measured."""
 

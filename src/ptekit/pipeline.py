@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ptekit.binary import FORWARD, WEIGHTS_SUFFIX
 from ptekit.capture import capture
+from ptekit.choosing import candidates, first_that_passes
 from ptekit.data import DataSource, data_by_method, open_data, require_readable
+from ptekit.errors import UsageError
 from ptekit.evidence import Evidence
 from ptekit.files import PathLike
 from ptekit.isolation import undisturbed_process
@@ -17,7 +20,7 @@ from ptekit.models.shapes import parse_shapes
 from ptekit.plan import Plan
 from ptekit.planning import plan_for, require_meaningful
 from ptekit.precision import Precision
-from ptekit.preflight import require_data, require_data_early, settle
+from ptekit.preflight import means_auto, require_data, require_data_early, settle
 from ptekit.program import GOLDEN_SUFFIX, Program
 from ptekit.progress import Progress
 from ptekit.quantize.training import QatModel
@@ -81,10 +84,11 @@ def export(
     criteria, input_shapes = Criteria(max_drop, min_sqnr, check_samples), parse_shapes(shapes)
     if isinstance(model, QatModel):
         target = target or model.target
-    target, precision, plan = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
-    require_data_early(model, target, precision, has_data=data is not None)
+    if (is_auto := means_auto(precision)) and (not check or quantizer or quantized_io):
+        raise UsageError("-p auto chooses by the check, with no quantizer or --quantized-io. Name a precision.")
+    target, named, replayed = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
+    require_data_early(model, target, named, has_data=data is not None)
     require_readable(data)
-    is_replay = plan is not None
     start_compiler(target, verbose=verbose)
     with undisturbed_process(verbose=verbose):
         with progress.stage("Load"):
@@ -95,42 +99,49 @@ def export(
             title = next(iter(sources.values())).name
         with progress.stage("Capture"):
             captured = {name: capture(source, has_loops=target.has_loops) for name, source in sources.items()}
-            plan = plan_for(captured, target, precision, plan)
-            require_meaningful(plan, captured, has_quantizer=bool(quantizer), quantized_io=quantized_io)
             for method in captured.values():
                 require_one_path(method)
-            datasets = {}
-            for name, own in data_by_method(data, captured).items():
-                require_data(target, plan.precision, has_data=own is not None or bool(captured[name].precision))
-                if own is not None:
-                    datasets[name] = open_data(own, captured[name], check_samples, text_columns, label_column)
-        with progress.stage("Rewrite"):
-            methods = {
-                name: Method(x, rewrite(x.graph, plan.rewrites), datasets.get(name)) for name, x in captured.items()
+            datasets = {
+                name: open_data(own, captured[name], check_samples, text_columns, label_column)
+                for name, own in data_by_method(data, captured).items()
+                if own is not None
             }
-            operations = Operations({name: method.rewritten for name, method in methods.items()})
-            requested = operations.matching(keep_on_cpu, (x.graph for x in captured.values()))
-            plan = plan.keeping_on_cpu(requested, "requested")
-        options = LowerOptions(
-            plan.precision,
-            compile_specs=compile_specs,
-            etrecord=etrecord and not dry_run,
-            inline_delegates=inline_delegates,
-            dump_delegates=dump_delegates,
-        )
-        maker = Maker(methods, operations, target, options, quantizer, quantized_io, bare, progress)
 
-        def judge(made: Made) -> Verdict:
+        def judge(maker: Maker, made: Made) -> Verdict:
             if not check:
                 return Verdict(CheckReport(evidence=Evidence.NOT_RUN))
-            subjects = [maker.subject(made, name) for name in captured]
             with progress.stage("Check"):
-                return verify(subjects, datasets, criteria, progress)
+                return verify([maker.subject(made, name) for name in captured], datasets, criteria, progress)
 
-        if is_replay:
-            made, verdict = make_right(maker, plan, judge)
-        else:
-            made, verdict = make_accurate(maker, maker.sparing_unrepresentable(plan), criteria, judge)
+        def attempt(precision: Precision | None) -> tuple[Made, Verdict]:
+            plan = plan_for(captured, target, precision, replayed)
+            require_meaningful(plan, captured, has_quantizer=bool(quantizer), quantized_io=quantized_io)
+            for name, method in captured.items():
+                require_data(target, plan.precision, has_data=name in datasets or bool(method.precision))
+            with progress.stage("Rewrite"):
+                methods = {
+                    name: Method(x, rewrite(x.graph, plan.rewrites), datasets.get(name)) for name, x in captured.items()
+                }
+                operations = Operations({name: method.rewritten for name, method in methods.items()})
+                requested = operations.matching(keep_on_cpu, (x.graph for x in captured.values()))
+                plan = plan.keeping_on_cpu(requested, "requested")
+            options = LowerOptions(
+                plan.precision,
+                compile_specs=compile_specs,
+                etrecord=etrecord and not dry_run,
+                inline_delegates=inline_delegates,
+                dump_delegates=dump_delegates,
+            )
+            maker = Maker(methods, operations, target, options, quantizer, quantized_io, bare, progress)
+            if replayed:
+                return make_right(maker, plan, partial(judge, maker))
+            return make_accurate(maker, maker.sparing_unrepresentable(plan), criteria, partial(judge, maker))
+
+        is_choice = is_auto and not replayed and not any(method.precision for method in captured.values())
+        has_data = len(datasets) == len(captured) and not any(own.is_random for own in datasets.values())
+        made, verdict = first_that_passes(
+            candidates(target, captured, has_data=has_data) if is_choice else [named], attempt
+        )
         binary, companions = made.lowered.binary, dict(made.lowered.companions)
         if check and not dry_run:
             require_pass(verdict.report, f"{title} failed its check on {target}. No file was written.")
@@ -138,7 +149,7 @@ def export(
     report = Report(
         model=title,
         target=str(target),
-        precision=plan.precision,
+        precision=made.plan.precision,
         dry_run=dry_run,
         size_bytes=None if dry_run and target.missing_sdk() else len(binary.pte),
         weights_bytes=None if binary.ptd is None else len(binary.ptd),

@@ -27,18 +27,22 @@ def plan_for(methods: Mapping[str, Captured], target: Target, precision: Precisi
     if existing:
         # Any other rewrite could come between a quantized operation and its conversions.
         rewrites = () if target.folds_quantize else ("unfold_weights",)
+    if given and given.widen and not target.widening(precision):
+        raise PtekitError(f"{target} has no wider type than {precision}. Move the plan's widen into its keep_float.")
     return given or Plan(target=str(target), precision=precision, fingerprint=own, rewrites=rewrites)
 
 
 def require_meaningful(plan: Plan, methods: Mapping[str, Captured], *, has_quantizer: bool, quantized_io: bool) -> None:
     if quantized_io and list(methods) != [FORWARD]:
         raise UsageError("--quantized-io is for a program whose one method is forward. Leave it out.")
-    if has_quantizer or plan.keep_float:
+    if has_quantizer or plan.keep_float or plan.widen:
         if any(captured.precision for captured in methods.values()):
-            raise UsageError("the model is already quantized. Leave out the quantizer and the plan's keep_float.")
+            raise UsageError(
+                "the model is already quantized. Leave out the quantizer and the plan's widen and keep_float."
+            )
         if not plan.precision.is_quantized:
             raise UsageError(
-                f"a quantizer or a plan's keep_float means nothing in {plan.precision}. Name a quantized precision."
+                f"a quantizer, widen or keep_float means nothing in {plan.precision}. Name a quantized precision."
             )
     if quantized_io and not plan.precision.needs_calibration:
         raise UsageError(f"--quantized-io needs fixed ranges, and {plan.precision} has none. Use one such as -p int8.")

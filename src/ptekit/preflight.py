@@ -23,11 +23,11 @@ def settle(
     sdk_python: PathLike | None = None,
     dry_run: bool = False,
 ) -> tuple[Target, Precision | None, Plan | None]:
-    """The precision stays None if none was named, since a model that is already quantized brings its own."""
+    """The precision stays None if none was named, or auto, since a quantized model brings its own."""
     if plan is not None and not isinstance(plan, Plan):
         plan = Plan.load(plan)
     target = _with_sdk_python(find_target(target or (plan.target if plan else DEFAULT_TARGET)), sdk_python)
-    named = precision or (plan.precision if plan else None)
+    named = (None if means_auto(precision) else precision) or (plan.precision if plan else None)
     precision = choose_precision(target, named) if named else None
     if plan and (plan.target.lower(), plan.precision) != (str(target).lower(), precision):
         raise UsageError(f"the plan is for {plan.precision} on {plan.target}. Leave out -t and -p, or the plan.")
@@ -36,6 +36,10 @@ def settle(
         require_sdk(target)
     require_tools(target)
     return target, precision, plan
+
+
+def means_auto(precision: str | Precision | None) -> bool:
+    return str(precision).strip().lower() == "auto"
 
 
 def require_data(target: Target, precision: Precision, *, has_data: bool) -> None:

@@ -58,7 +58,7 @@ def export(
     ] = None,
     precision: Annotated[
         str | None,
-        typer.Option("--precision", "-p", help="Such as fp32, fp16, int8 or int8-dynamic.  [default: the most exact]"),
+        typer.Option("--precision", "-p", help="Such as fp32, int8, int8-dynamic or auto.  [default: the most exact]"),
     ] = None,
     output: Annotated[str, typer.Option("--output", "-o", help="A file or a folder.")] = ".",
     data: Data = None,

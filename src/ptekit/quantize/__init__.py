@@ -12,7 +12,7 @@ from torch import fx
 
 from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
-from ptekit.errors import PtekitError, explained
+from ptekit.errors import NothingToQuantizeError, explained
 from ptekit.nodes import is_dequantize, is_layer, origin, restore_origins
 from ptekit.precision import Precision
 from ptekit.quantize.bias import make_room_for_biases, separate_biases
@@ -113,7 +113,9 @@ def convert(graph: Graph, observed: fx.GraphModule, target: Target, precision: P
         make_room_for_biases(observed)
         converted = convert_pt2e(observed, fold_quantize=target.folds_quantize)
     if not any(map(is_dequantize, converted.graph.nodes)):
-        raise PtekitError(f"the model has no operation that {target} runs in {precision}. Use another precision.")
+        raise NothingToQuantizeError(
+            f"the model has no operation that {target} runs in {precision}. Use another precision."
+        )
     reveal(converted)
     restore_origins(converted.graph)
     return replace(graph, module=converted).fork()

@@ -16,7 +16,7 @@ _STRIDES = (1, 3, 5, 11, 13, 17, 23, 31, 43, 61, 89, 127, 251, 509, 1021)
 # Clipping errs one way every time, where rounding errors cancel, and unseen data reaches further than the samples.
 _CLIPPING_WEIGHT = 8.0
 # No gradient shows what a comparison or a rounding makes of a value, so none counts for nothing.
-_LEAST_SHARE = 1e-5
+_LEAST_SHARE = 1e-8
 _SHRINKAGES = 2 ** -torch.arange(0, 8, 1 / 8, dtype=torch.float64)
 
 

@@ -74,7 +74,7 @@ class Objective:
 def smooth_drop(expected: Tensor, actual: Tensor) -> float:
     """Estimate the points of top-1 that are lost, from how far the class probabilities move.
 
-    If the model is calibrated and the errors of its scores are small and unbiased, that is half their divergence.
+    If the model is calibrated and the errors of its scores are small and unbiased, that is about half their divergence.
     """
     before, after = (probabilities(torch.atleast_2d(x)).clamp(min=1e-9) for x in (expected, actual))
     return 50 * float((before * (before / after).log()).sum(-1).nan_to_num(20).mean())

@@ -60,6 +60,8 @@ class Accuracy(Schema):
     drop_interval: tuple[float, float]
     """The 90% confidence interval of the loss."""
     max_drop: float
+    unseen: Accuracy | None = None
+    """The same on the samples that neither calibration nor the search saw, if there are 30 or more."""
 
     @property
     def drop(self) -> float:

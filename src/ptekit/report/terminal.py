@@ -101,4 +101,4 @@ def _accuracy_text(accuracy: Accuracy) -> str:
     return (
         f"{accuracy.metric} {accuracy.before:.1f} -> {accuracy.after:.1f} on {accuracy.samples} samples, "
         f"{accuracy.evidence} (loss {low:.1f} to {high:.1f}, budget {accuracy.max_drop:g})"
-    )
+    ) + (f"; {own.before:.1f} -> {own.after:.1f} on the {own.samples} not tuned on" if (own := accuracy.unseen) else "")

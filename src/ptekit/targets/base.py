@@ -29,6 +29,7 @@ SIXTEEN_BIT_STEPS = {
     Precision.A16W2: Precision.A16W8,
 }
 """What a sensitive operation is widened to, on an NPU that has 16-bit activations."""
+_BY_SPEED = (Precision.INT8, Precision.A16W8, Precision.FP16, Precision.A16W16, Precision.TF32, Precision.FP32)
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,10 @@ class Target(ABC):
     @abstractmethod
     def precisions(self) -> Sequence[Precision]:
         """List what the chip can do, the most exact first. With no chip, list what any can."""
+
+    def fastest_first(self, *, is_mostly_linear: bool) -> Sequence[Precision]:
+        """List what `-p auto` tries, for a model whose work is or is not mostly in linear layers."""
+        return [precision for precision in _BY_SPEED if precision in self.precisions()] or self.precisions()[:1]
 
     def missing_tools(self) -> str | None:
         """Say what must be installed even for a dry run, and how. Must be quick."""

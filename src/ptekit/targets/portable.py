@@ -18,5 +18,8 @@ class Portable(Target):
     def precisions(self) -> Sequence[Precision]:
         return Precision.FP32, Precision.FP16
 
+    def fastest_first(self, *, is_mostly_linear: bool) -> Sequence[Precision]:
+        return (Precision.FP32,)
+
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return (*COMMON_REWRITES, "merge_duplicates", *(["to_half"] if precision is Precision.FP16 else []))

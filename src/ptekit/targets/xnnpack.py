@@ -33,6 +33,11 @@ class Xnnpack(Target):
     def precisions(self) -> Sequence[Precision]:
         return Precision.FP32, Precision.FP16, Precision.INT8, Precision.INT8_DYNAMIC
 
+    def fastest_first(self, *, is_mostly_linear: bool) -> Sequence[Precision]:
+        """fp16 is left out, since many CPUs have no arithmetic for it."""
+        integers = Precision.INT8_DYNAMIC, Precision.INT8
+        return (*(integers if is_mostly_linear else integers[1:]), Precision.FP32)
+
     def rewrites(self, precision: Precision) -> Sequence[str]:
         attention = ("plain_attention", *AFTER_ATTENTION)
         return (*COMMON_REWRITES, *attention, *(["to_half"] if precision is Precision.FP16 else []))

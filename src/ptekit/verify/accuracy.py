@@ -16,6 +16,7 @@ from ptekit.evidence import Evidence
 from ptekit.report import Accuracy
 from ptekit.tensors import Tensors
 
+FEW_SAMPLES = 30
 _Z = 1.645  # One-sided 95%.
 # A model that is no further than this from chance toward perfect has nothing to lose, so its metric shows nothing.
 _LEAST_SKILL = 0.1
@@ -35,12 +36,14 @@ class Scoreboard:
     evidence: Evidence
     labelled: list[tuple[float, float]] = field(default_factory=list)
     estimated: list[tuple[float, float]] = field(default_factory=list)
+    calls: int = 0
 
     @property
     def has_metric(self) -> bool:
         return bool(self.captured.model.metric or self.classes)
 
     def add(self, sample: Sample, expected: Tensors, actual: Tensors) -> None:
+        self.calls += 1
         if self.captured.model.metric:
             if sample.labels is not None:
                 self.labelled += zip(self._own_scores(sample, expected), self._own_scores(sample, actual), strict=True)
@@ -56,11 +59,17 @@ class Scoreboard:
             # If the float model is calibrated, its probability for a class is the chance that the class is right.
             self.estimated += probabilities(before).gather(1, picks).tolist()
 
-    def result(self, max_drop: float) -> Accuracy | None:
+    def result(self, max_drop: float, tuned_on: int = 0) -> Accuracy | None:
+        """`tuned_on` counts the last calls, whose samples also served calibration and the search."""
         is_labelled = len(self.labelled) >= len(self.estimated)
         scores = torch.tensor(self.labelled if is_labelled else self.estimated, dtype=torch.float64)
         if not len(scores):
             return None
+        count = len(scores) * max(self.calls - tuned_on, 0) // self.calls if tuned_on else 0
+        unseen = self._accuracy(scores[:count], is_labelled, max_drop) if count >= FEW_SAMPLES else None
+        return self._accuracy(scores, is_labelled, max_drop).model_copy(update={"unseen": unseen})
+
+    def _accuracy(self, scores: Tensor, is_labelled: bool, max_drop: float) -> Accuracy:
         # Agresti and Min's interval: two made-up pairs keep it honest when few samples, or none, differ.
         losses, count = scores[:, 0] - scores[:, 1], len(scores) + 2
         mean = float(losses.sum()) / count

@@ -11,14 +11,15 @@ from itertools import takewhile
 from ptekit.data import Dataset
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
+from ptekit.quantize import CALIBRATION_SAMPLES
 from ptekit.report import CheckReport, OutputError
 from ptekit.tensors import Tensors
+from ptekit.verify.accuracy import FEW_SAMPLES
 from ptekit.verify.compare import Meter, Trial, faults, lost_channels, powers
 from ptekit.verify.gates import CHANNEL_ALLOWANCE_DB, MOST_LOST_SHARE, Criteria, float_gate, simulation_gate
 from ptekit.verify.observe import Observations, Subject
 from ptekit.verify.rounding import with_rounding_loss
 
-_FEW_SAMPLES = 30
 _TINY = 1e-5
 
 
@@ -30,7 +31,8 @@ class Judge:
         self._has_data = has_data = dataset is not None and not dataset.is_random
         self._sqnr_db = (seen.on_data if has_data else seen.on_probes).sqnr_db()
         boards = (seen.scores, seen.simulated_scores) if has_data else ()
-        self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop))]
+        tuned_on = CALIBRATION_SAMPLES if subject.lowered_graph and subject.precision.needs_calibration else 0
+        self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop, tuned_on))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
         if subject.target.evidence() is Evidence.NOT_RUN:
             self._notes.append(
@@ -101,7 +103,7 @@ class Judge:
             self._notes.append("Task accuracy was not measured: that needs data, and class names, labels or a metric.")
         elif not self._seen.scores.is_informative(self._accuracy[-1]):
             self._notes.append("The float model scores near chance on this data, so SQNR was judged instead.")
-        elif over := [result for result in self._accuracy if result.drop_interval[0] > budget]:
+        elif over := [x for own in self._accuracy for x in (own.unseen, own) if x and x.drop_interval[0] > budget]:
             worst = over[-1]
             yield (
                 f"{self._subject.precision} loses {worst.drop:.1f} points of {worst.metric} on your {worst.samples} "
@@ -109,7 +111,7 @@ class Judge:
             )
         elif self._accuracy[-1].drop > budget:
             self._notes.append("The loss is over the budget, but within sampling noise. More data would settle it.")
-        elif self._accuracy[-1].samples < _FEW_SAMPLES:
+        elif self._accuracy[-1].samples < FEW_SAMPLES:
             self._notes.append("So few samples can reveal only a large loss of accuracy.")
 
     def _sqnr_failures(self) -> Iterator[str]:
@@ -139,7 +141,7 @@ class Judge:
             return 0
         fullest = self._accuracy[-1]
         # On a handful of samples even a ruined model's loss is within sampling noise.
-        is_unsettled = fullest.samples < _FEW_SAMPLES and fullest.drop_interval[0] <= fullest.max_drop < fullest.drop
+        is_unsettled = fullest.samples < FEW_SAMPLES and fullest.drop_interval[0] <= fullest.max_drop < fullest.drop
         if is_unsettled or not self._seen.scores.is_informative(fullest):
             return 0
         return len(self._names) if self._subject.captured.model.metric else 1

@@ -1,0 +1,180 @@
+"""Quantization that keeps its accuracy: ranges, biases, embeddings, and the search for what to widen."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import Function, captured, on, on_stock_runtime, sqnr_db
+from torch import nn
+from torch.nn import functional as F
+
+import ptekit
+from ptekit.precision import Precision
+from ptekit.progress import Progress
+from ptekit.quantize import quantize
+from ptekit.quantize.histogram import Histogram
+from ptekit.quantize.survey import Survey
+from ptekit.repair.objective import smooth_drop
+from ptekit.selection import Operations
+from ptekit.targets.xnnpack import Xnnpack
+
+
+def rounded(x, low, high):
+    step = (high - low) / 255
+    zero = round(low / step)
+    return (x / step).round().clamp(zero, zero + 255) * step
+
+
+def histogram_through(function, x):
+    (gradient,) = torch.autograd.grad(function(x.requires_grad_()).sum(), x)
+    (histogram := Histogram()).add(x.detach(), gradient)
+    return histogram
+
+
+@given(
+    function=st.sampled_from([F.hardswish, F.silu, F.relu6, torch.tanh, torch.sigmoid, lambda x: 2 * x]),
+    scale=st.sampled_from([0.01, 1, 30]),
+    seed=st.integers(0, 99),
+)
+def test_the_chosen_range_loses_no_more_than_the_extremes_and_about_what_is_estimated(function, scale, seed):
+    x = scale * torch.randn(20_000, generator=torch.Generator().manual_seed(seed)) ** 3
+    histogram = histogram_through(function, x.clone())
+    low, high = histogram.best_range(256, is_symmetric=False)
+    chosen, widest = (
+        (function(rounded(x, *own)) - function(x)).square().sum() for own in ((low, high), map(float, x.aminmax()))
+    )
+    assert chosen <= 1.3 * widest
+    assert 0.05 < histogram.noise(low, high, (high - low) / 255) / chosen < 20
+
+
+def test_no_range_is_spent_on_what_an_activation_ignores():
+    x = torch.cat([torch.randn(9000), -500 * torch.rand(1000)])
+    low, high = histogram_through(F.hardswish, x).best_range(256, is_symmetric=False)
+    assert -5 < low <= -2.5 and high > 3
+
+
+@torch.no_grad()
+def test_a_bias_cancels_the_shift_of_rounded_weights():
+    layer, data = nn.Linear(64, 8), [(x,) for x in 50 + torch.randn(20, 16, 64)]
+    layer.weight -= layer.weight.mean(1, keepdim=True)
+    graph = captured(layer, *data[0]).graph
+    Operations({"forward": graph})
+
+    def shift(survey):
+        module = quantize(graph, Xnnpack(), Precision.INT8, data, survey=survey).graph.module
+        return torch.cat([module(x)[0] - layer(x) for (x,) in data]).mean(0).abs().mean()
+
+    assert shift(Survey(graph, data, is_classifier=False)) < shift(None) / 4
+
+
+@pytest.mark.parametrize("precision", ["int8", "int8-dynamic"])
+def test_an_embedding_table_is_stored_in_eight_bits(precision):
+    module, data = nn.Sequential(nn.Embedding(4000, 32), nn.Linear(32, 8)), list(torch.randint(0, 4000, (9, 2, 6)))
+    program = ptekit.export(module, (data[0],), precision=precision, data=data)
+    assert len(program.buffer) < 0.35 * module[0].weight.nbytes
+    assert sqnr_db(module(data[1]), on_stock_runtime(program, data[1])[0]) > 30
+
+
+class Outlier(nn.Module):
+    """One channel between `first` and `second` is a thousand times the others, which all matter as much."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.tail = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 3)
+        self.first, self.second = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 3, groups=16)
+        with torch.no_grad():
+            self.first.weight[0] *= 1000
+            self.first.bias[0] = self.first.weight[0].abs().sum() / 2
+            self.second.weight[0] /= 1000
+
+    def forward(self, x):
+        return self.tail(self.second(self.first(self.stem(x).relu()).relu()))
+
+
+@pytest.fixture
+def pictures():
+    return list(torch.randn(12, 1, 3, 8, 8))
+
+
+@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neuropilot:mt6991", "neutron:imxrt700"))
+def test_the_search_widens_the_layers_at_fault_and_no_others(target, pictures):
+    options = {"target": target, "precision": "int8", "data": pictures, "dry_run": True}
+    report = ptekit.export(module := Outlier(), (pictures[0],), **options).report
+    moved = {kept.module for kept in (*report.plan.widen, *report.plan.keep_float)}
+    assert report.check.passed and {"first", "second"} <= moved and "tail" not in moved
+    assert bool(report.plan.widen) != target.startswith("neutron") and "For accuracy" in " ".join(report.notes)
+    if target == "xnnpack":
+        narrow = report.plan.model_copy(update={"widen": (), "keep_float": ()})
+        assert not ptekit.export(module, (pictures[0],), plan=narrow, **options).report.check.passed
+
+
+def test_a_plan_replays_to_the_same_bytes_with_no_search(pictures):
+    found = ptekit.export(module := Outlier(), (pictures[0],), precision="int8", data=pictures)
+    again = ptekit.export(module, (pictures[0],), plan=ptekit.Plan.from_json(found.plan.to_json()), data=pictures)
+    assert "Search" in found.report.seconds and "Search" not in again.report.seconds
+    assert again.buffer == found.buffer
+
+
+def test_an_interrupted_search_leaves_the_module_as_it_was(pictures):
+    class Impatient(Progress):
+        def show(self, status):
+            if status.startswith("Search: plan 2"):
+                raise KeyboardInterrupt
+
+    module = Outlier()
+    before = {name: x.clone() for name, x in module.state_dict().items()}
+    with pytest.raises(KeyboardInterrupt):
+        ptekit.export(module, (pictures[0],), precision="int8", data=pictures, progress=Impatient())
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert all(x.grad is None for x in module.parameters())
+
+
+def test_a_gate_out_of_reach_is_refused_with_the_best_result_and_the_layers_to_blame(pictures):
+    with pytest.raises(ptekit.CheckError, match=r"(?s)reaches \d+.* dB, and needs 70.*best.*comes from .*tail"):
+        ptekit.export(Outlier(), (pictures[0],), precision="int8", data=pictures, min_sqnr=70)
+
+
+def test_a_quiet_part_of_a_wide_tensor_survives():
+    def head(x, linear):
+        return (linear(x).sigmoid() * torch.tensor([640.0] * 4 + [1] * 12)).split([4, 12], 1)
+
+    module, data = Function(head, linear=nn.Linear(16, 16)), list(torch.randn(8, 16, 16))
+    program = ptekit.export(module, (data[0],), precision="int8", data=data)
+    assert sqnr_db(module(data[1])[1], on_stock_runtime(program, data[1])[1]) > 25
+
+
+def test_the_search_follows_the_users_metric_and_confirms_on_other_samples():
+    def closeness(result, label):
+        return float(1 - (result - label).abs().mean() / label.abs().mean())
+
+    module, inputs = Outlier(), torch.randn(170, 1, 3, 8, 8)
+    data = [(x, module(x).detach()) for x in inputs]
+    model = ptekit.Model(module, (inputs[0],), metric=closeness)
+    report = ptekit.export(model, precision="int8", data=data, max_drop=8).report
+    (accuracy,) = report.check.accuracy
+    assert report.plan.widen and (accuracy.metric, accuracy.unseen.samples) == ("closeness", 42)
+    assert accuracy.unseen.drop < 8 and "42 not tuned on" in str(report)
+
+
+def test_the_smooth_estimate_tracks_a_calibrated_models_loss():
+    scores = 3 * torch.randn(200_000, 10)
+    labels = torch.multinomial(scores.softmax(1), 1)[:, 0]
+    for spread in (0.3, 0.6):
+        noisy = scores + spread * torch.randn_like(scores)
+        lost = 100 * float(((scores.argmax(1) == labels).float() - (noisy.argmax(1) == labels).float()).mean())
+        assert 0.9 * lost < smooth_drop(scores, noisy) < 1.6 * lost
+
+
+@pytest.mark.parametrize(
+    ("module", "shape", "options", "chosen"),
+    [
+        (nn.Linear(16, 16), (4, 16), {}, "int8-dynamic"),
+        (nn.Conv2d(3, 8, 3), (1, 3, 8, 8), {"data": list(torch.randn(9, 1, 3, 8, 8))}, "int8"),
+        (nn.Linear(16, 16), (4, 16), {"min_sqnr": 70}, "fp32"),
+        (nn.Tanh(), (4, 16), {"data": list(torch.randn(9, 4, 16))}, "fp32"),
+    ],
+)
+def test_auto_takes_the_fastest_precision_that_passes(module, shape, options, chosen):
+    report = ptekit.export(module, (torch.randn(shape),), precision="auto", **options).report
+    assert report.precision == report.plan.precision == chosen
+    assert any("tried first" in note for note in report.notes) == ("min_sqnr" in options)
