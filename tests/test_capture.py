@@ -160,7 +160,7 @@ def test_a_refusal_has_the_line_and_the_change(module, message):
 
 
 def test_state_that_starts_as_none_is_refused_with_its_line():
-    with pytest.raises(ptekit.CheckError, match=r"(?s)sets hidden as it runs, at .*test_capture.py.*in __init__"):
+    with pytest.raises(ptekit.PtekitError, match=r"(?s)changes hidden as it runs, at .*test_capture.py.*in __init__"):
         ptekit.export(Lazy(), (torch.randn(3),))
 
 

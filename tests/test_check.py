@@ -195,7 +195,7 @@ class TestCheckingLater:
 
     def test_against_a_model(self, saved):
         model, path = saved
-        assert ptekit.check(path, model, data=list(torch.randn(5, 3, 16))).inputs_run == 12
+        assert ptekit.check(path, model, data=list(torch.randn(5, 3, 16))).inputs_run == 13
         with pytest.raises(ptekit.CheckError):
             ptekit.check(path, mlp())
         with pytest.raises(ptekit.PtekitError, match="--model"):

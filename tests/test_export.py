@@ -295,7 +295,7 @@ def test_plain_arguments_are_remembered_without_their_text():
 def test_the_report_says_what_the_file_lacks():
     counting = ptekit.export(Function(lambda x: (x + 1, x.shape[0])), (torch.ones(3),), dynamic_shapes=({0: N},))
     assert "not in the file" in counting.report.notes[0]
-    lookup = nn.Sequential(nn.Embedding(5000, 16), nn.Linear(16, 16))
+    lookup = Function(lambda ids, table, head: head(table[ids]), table=torch.randn(5000, 16), head=nn.Linear(16, 16))
     assert "hardly smaller" in ptekit.export(lookup, (torch.arange(9),), precision="int8-dynamic").report.notes[0]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,8 @@ class Rounding:
 
 def tune(observed: fx.GraphModule, survey: Survey, samples: Iterable[Tensors]) -> list[Rounding]:
     """`samples` are run only for tensors that the survey does not know, such as those of a vendor's decomposition."""
-    with borrowed(observed) if _has_state(observed) else torch.no_grad():
+    has_state = bool(observed.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+    with borrowed(observed) if has_state else nullcontext():
         (first := _Recognising(observed, survey)).run(*fresh_copies(survey.first_inputs))
     users: dict[Any, list[fx.Node]] = defaultdict(list)
     for node in observed.graph.find_nodes(op="call_module"):
@@ -46,7 +48,8 @@ def tune(observed: fx.GraphModule, survey: Survey, samples: Iterable[Tensors]) -
             observer(weight)
         elif node in first.histograms:
             users[observer].append(node)
-    unknown = {x for x, nodes in users.items() if not _is_known(x, [first.histograms[node] for node in nodes])}
+    # No gradient shows what a value means to later calls, so with state the observers find the ranges.
+    unknown = {x for x, nodes in users.items() if has_state or not _is_known(x, [first.histograms[n] for n in nodes])}
     for inputs in samples if any(map(_learns, unknown)) else ():
         _Observing(observed, unknown).run(*fresh_copies(inputs))
     groups, roundings = _fused_groups(observed.graph), []
@@ -59,10 +62,6 @@ def tune(observed: fx.GraphModule, survey: Survey, samples: Iterable[Tensors]) -
         roundings.append(Rounding(sum(_noise(observer, own) for own in known), _marks(neighbours, groups)))
     make_room_for_biases(observed)
     return [*roundings, *(Rounding(noise, _marks([x], groups)) for x, noise in _correct_layers(observed, survey))]
-
-
-def _has_state(observed: fx.GraphModule) -> bool:
-    return bool(observed.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
 
 
 def _learns(observer: Any) -> bool:

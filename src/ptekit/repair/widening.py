@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from ptekit.making import Maker
 from ptekit.plan import Plan
-from ptekit.quantize.tuning import Rounding
 from ptekit.repair.objective import Objective
 from ptekit.repair.prices import Prices
 from ptekit.verify.gates import Criteria
+
+if TYPE_CHECKING:
+    from ptekit.quantize.tuning import Rounding
 
 MOST_ROUNDS = 12
 # Estimates add up only while the errors are small, so a round goes no further than this before measuring again.

@@ -33,13 +33,20 @@ class Guards:
         self._shapes: Any = next((size.node.shape_env for size in sizes.values()), None)
         self._replaced = dict(self._shapes.replacements) if self._shapes else {}
 
-    def doubtful(self) -> list[Setting]:
-        """Give settings at which each assumption so far is false."""
+    def assumptions(self) -> list[Any]:
         if not self._traced:
             return []
         asserted = (x for each in self._shapes.deferred_runtime_asserts.values() for x in each)
+        return list({guard.expr: None for guard in (*self._shapes.guards, *asserted)})
+
+    def axis_in(self, condition: Any) -> DynamicAxis:
+        symbols = condition.xreplace(self._replaced).free_symbols
+        return next(axis for axis, size in self._traced.items() if size.free_symbols & symbols)
+
+    def doubtful(self) -> list[Setting]:
+        """Give settings at which each assumption so far is false."""
         found: list[Setting] = []
-        for failing in self.failures({guard.expr: None for guard in (*self._shapes.guards, *asserted)}):
+        for failing in self.failures(self.assumptions()):
             if failing and not any(setting in failing for setting in found):
                 found += spread(failing)
         return found
@@ -57,7 +64,7 @@ class Guards:
         counts, rng = {axis.symbol: len(axis.sizes) for axis in self._traced}, random.Random(0)
         for symbol, count in counts.items():
             yield from ({**self._example, symbol: step} for step in (*range(min(count - 1, _MOST_SWEPT)), count - 1))
-        for _ in range(_MIXTURES if len(counts) > 1 or max(counts.values()) > _MOST_SWEPT else 0):
+        for _ in range(_MIXTURES if len(counts) > 1 or max(counts.values(), default=0) > _MOST_SWEPT else 0):
             yield {symbol: rng.randrange(count) for symbol, count in counts.items()}
 
     def _symbols(self, setting: Mapping[str, int]) -> dict[str, int]:
