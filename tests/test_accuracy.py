@@ -12,10 +12,12 @@ import ptekit
 from ptekit.precision import Precision
 from ptekit.progress import Progress
 from ptekit.quantize import quantize
+from ptekit.quantize.equalization import equalize
 from ptekit.quantize.histogram import Histogram
 from ptekit.quantize.survey import Survey
 from ptekit.repair.objective import smooth_drop
 from ptekit.selection import Operations
+from ptekit.targets.neuropilot import Neuropilot
 from ptekit.targets.xnnpack import Xnnpack
 
 
@@ -78,8 +80,9 @@ def test_an_embedding_table_is_stored_in_eight_bits(precision):
 class Outlier(nn.Module):
     """One channel between `first` and `second` is a thousand times the others, which all matter as much."""
 
-    def __init__(self):
+    def __init__(self, activation=lambda x: F.max_pool2d(x.relu(), 2, 1)):
         super().__init__()
+        self.activation = activation
         self.stem, self.tail = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 32, 3)
         self.first, self.second = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 3, groups=16)
         with torch.no_grad():
@@ -88,7 +91,7 @@ class Outlier(nn.Module):
             self.second.weight[0] /= 1000
 
     def forward(self, x):
-        return self.tail(self.second(self.first(self.stem(x).relu()).relu()))
+        return self.tail(self.second(self.activation(self.first(self.stem(x).relu()))))
 
 
 @pytest.fixture
@@ -101,11 +104,34 @@ def test_the_search_widens_the_layers_at_fault_and_no_others(target, pictures):
     options = {"target": target, "precision": "int8", "data": pictures, "dry_run": True}
     report = ptekit.export(module := Outlier(), (pictures[0],), **options).report
     moved = {kept.module for kept in (*report.plan.widen, *report.plan.keep_float)}
-    assert report.check.passed and {"first", "second"} <= moved and "tail" not in moved
+    assert report.check.passed and "first" in moved and "tail" not in moved
     assert bool(report.plan.widen) != target.startswith("neutron") and "For accuracy" in " ".join(report.notes)
     if target == "xnnpack":
         narrow = report.plan.model_copy(update={"widen": (), "keep_float": ()})
         assert not ptekit.export(module, (pictures[0],), plan=narrow, **options).report.check.passed
+
+
+def test_channels_before_a_depthwise_layer_are_equalized_with_no_change_in_float(pictures):
+    module = Outlier(F.relu)
+    graph = equalize(captured(module, pictures[0]).graph, [(x,) for x in pictures])
+    assert torch.equal(graph.module(pictures[1])[0], module(pictures[1]))
+    report = ptekit.export(module, (pictures[0],), precision="int8", data=pictures).report
+    assert not (report.plan.widen or report.plan.keep_float) and report.check.outputs[0].sqnr_db > 28
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("layer", [nn.Linear(12, 8), nn.Conv2d(4, 8, 3, 2, 1), nn.Conv2d(4, 16, 3, groups=4)])
+def test_four_bit_weights_make_up_for_each_others_errors(layer):
+    data = [(x,) for x in torch.randn(24, 2, 4, 12, 12).cumsum(-1).cumsum(-2)]
+    graph, target = captured(layer, *data[0]).graph, Neuropilot("mt6991")
+    Operations({"forward": graph})
+
+    def quality(has_few_bits):
+        survey = Survey(graph, data[1:], is_classifier=False, has_few_bits=has_few_bits)
+        module = quantize(graph, target, Precision.A16W4, data, survey=survey).graph.module
+        return sqnr_db(layer(*data[0]), module(*data[0])[0])
+
+    assert quality(True) > quality(False) + 2
 
 
 def test_a_plan_replays_to_the_same_bytes_with_no_search(pictures):
@@ -130,7 +156,7 @@ def test_an_interrupted_search_leaves_the_module_as_it_was(pictures):
 
 
 def test_a_gate_out_of_reach_is_refused_with_the_best_result_and_the_layers_to_blame(pictures):
-    with pytest.raises(ptekit.CheckError, match=r"(?s)reaches \d+.* dB, and needs 70.*best.*comes from .*tail"):
+    with pytest.raises(ptekit.CheckError, match=r"(?s)reaches \d+.* dB, and needs 70.*best.*comes from .*(stem|tail)"):
         ptekit.export(Outlier(), (pictures[0],), precision="int8", data=pictures, min_sqnr=70)
 
 

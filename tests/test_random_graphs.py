@@ -32,6 +32,12 @@ STEPS = {
     "cumulate": lambda x, layers: x.tanh().cumprod(1) + x.cumsum(3),
     "join": lambda x, layers: torch.cat([x, x[:, :, 1:]], 2),
     "product": lambda x, layers: x @ x.transpose(2, 3) * x.shape[3] ** -0.5,
+    "low pass": lambda x, layers: (
+        torch.fft.ifft(torch.fft.fft(x, dim=1) * torch.arange(4.0)[:, None, None], dim=1).real
+    ),
+    "pad to a multiple": lambda x, layers: F.pad(x, (0, -x.shape[3] % 4)),
+    "by the batch's length": lambda x, layers: x + x.sum(0) / len(x),
+    "branch on a size": lambda x, layers: -x if x.shape[2] % 5 == 1 else x,
     "in place": lambda x, layers: x.clone().mul_(2).add_(x),
 }
 

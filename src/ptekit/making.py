@@ -22,9 +22,11 @@ from ptekit.lowering.compiler import Archives
 from ptekit.metadata import constant_methods
 from ptekit.nodes import operator_name, origin
 from ptekit.plan import Plan
+from ptekit.precision import Precision
 from ptekit.progress import Progress
 from ptekit.quantize import Quantized, calibration_inputs, quantize
 from ptekit.quantize.ends import integer_ends
+from ptekit.quantize.equalization import equalize
 from ptekit.quantize.survey import Survey
 from ptekit.quantize.unrepresentable import unrepresentable
 from ptekit.rewrites.decomposition import decompose
@@ -56,6 +58,11 @@ class Method:
     captured: Captured
     rewritten: Graph
     dataset: Dataset | None
+
+    def equalized(self) -> Method:
+        if self.dataset is None or self.captured.precision:
+            return self
+        return replace(self, rewritten=equalize(self.rewritten, calibration_inputs(self.rewritten, self.dataset)))
 
 
 @dataclass(frozen=True)
@@ -172,7 +179,7 @@ class Maker:
                 # The CPU's kernels compute in float anyway, so rounding there would only cost time and accuracy.
                 numbers((*plan.keep_float, *plan.keep_on_cpu)),
                 numbers(plan.widen),
-                self._survey(name) if (is_calibrated or surveyed) and self.is_tunable(name) else None,
+                self._survey(name, precision) if (is_calibrated or surveyed) and self.is_tunable(name) else None,
             )
         if not surveyed:
             self._latest[name] = plan, result
@@ -183,11 +190,16 @@ class Maker:
         method = self.methods[name]
         return not (method.dataset is None or method.captured.precision or self.quantizer)
 
-    def _survey(self, name: str) -> Survey:
+    def _survey(self, name: str, precision: Precision) -> Survey:
         if name not in self._surveys:
             method = self.methods[name]
             is_classifier = bool(method.dataset and method.dataset.reader.classes)
-            self._surveys[name] = Survey(method.rewritten, self._samples(method), is_classifier=is_classifier)
+            self._surveys[name] = Survey(
+                method.rewritten,
+                self._samples(method),
+                is_classifier=is_classifier,
+                has_few_bits=precision.has_few_weight_bits,
+            )
         return self._surveys[name]
 
     def _with_advice(self, error: WorkerError) -> WorkerError:

@@ -122,6 +122,8 @@ def export(
                 methods = {
                     name: Method(x, rewrite(x.graph, plan.rewrites), datasets.get(name)) for name, x in captured.items()
                 }
+                if plan.precision in (Precision.INT8, Precision.A8W4) and not quantizer:
+                    methods = {name: method.equalized() for name, method in methods.items()}
                 operations = Operations({name: method.rewritten for name, method in methods.items()})
                 requested = operations.matching(keep_on_cpu, (x.graph for x in captured.values()))
                 plan = plan.keeping_on_cpu(requested, "requested")

@@ -44,6 +44,11 @@ class Precision(str, Enum):  # noqa: UP042  A vendor's Python may have no StrEnu
         return self in (Precision.TF32, Precision.FP16, Precision.BF16)
 
     @property
+    def has_few_weight_bits(self) -> bool:
+        """Whether weights have fewer than 8, and a scale for each row."""
+        return self in (Precision.A16W4, Precision.A16W2, Precision.A8W4)
+
+    @property
     def needs_calibration(self) -> bool:
         """Whether activation ranges are fixed at export, from data."""
         return self.is_quantized and self not in (Precision.INT8_DYNAMIC, Precision.INT4, Precision.FP16W8)

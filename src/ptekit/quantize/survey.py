@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from ptekit.capture.graph import Graph
 from ptekit.errors import explained
 from ptekit.isolation import borrowed
 from ptekit.nodes import is_layer, origin
+from ptekit.quantize.compensation import Covariance
 from ptekit.quantize.histogram import Histogram
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.upstream.torch_internals import holds_a_graph
@@ -36,10 +37,17 @@ class LayerMoments:
     square: Any = 0
     importance: Any = 0
     """The squared gradients of each output channel."""
+    covariance: Covariance = field(default_factory=Covariance)
+    compensated: Tensor | None = None
+    """The weight as it was rounded by that covariance, which is slow to repeat."""
 
 
 class Survey:
-    def __init__(self, graph: Graph, samples: Iterable[Tensors], *, is_classifier: bool) -> None:
+    def __init__(
+        self, graph: Graph, samples: Iterable[Tensors], *, is_classifier: bool, has_few_bits: bool = False
+    ) -> None:
+        """`has_few_bits` says that weights will have fewer than 8."""
+        self._has_few_bits = has_few_bits
         self.layers: dict[int, LayerMoments] = defaultdict(LayerMoments)
         """By origin mark."""
         self._histograms: dict[fx.Node, Histogram] = defaultdict(Histogram)
@@ -74,6 +82,8 @@ class Survey:
             if _has_channels(node) and (number := origin(node)) is not None and node.args[0] in values:
                 moments, inputs = self.layers[number], _by_channel(node, values[node.all_input_nodes[0]].detach())
                 moments.calls += 1
+                if self._has_few_bits:
+                    moments.covariance.add(node, values[node.all_input_nodes[0]].detach())
                 moments.mean += inputs.mean(1)
                 moments.square += inputs.square().mean(1)
                 if (gradient := gradients.get(node)) is not None:

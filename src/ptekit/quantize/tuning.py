@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +15,14 @@ from torch import Tensor, fx
 from ptekit.isolation import borrowed
 from ptekit.nodes import is_layer, origin
 from ptekit.quantize.bias import make_room_for_biases
+from ptekit.quantize.compensation import compensated, row_noise
 from ptekit.quantize.histogram import Histogram
-from ptekit.quantize.survey import Survey
+from ptekit.quantize.survey import LayerMoments, Survey
 from ptekit.rewrites.editing import constant_value
 from ptekit.tensors import Tensors, fresh_copies
-from ptekit.upstream.observers import rounding_error, set_range, takes_a_range
+from ptekit.upstream.observers import set_range, takes_a_range, weight_grid
 
+_FEW_LEVELS = 16
 _SYMMETRIC = torch.per_tensor_symmetric
 # With more bits, rounding costs so little that there is room for values beyond those of the samples.
 _MOST_LEVELS_CLIPPED, _HEADROOM = 256, 1.25
@@ -97,15 +99,40 @@ def _correct_layers(observed: fx.GraphModule, survey: Survey) -> Iterator[tuple[
         weight = constant_value(observed, source.args[0])
         if weight is None or not _has_those_channels(layer, weight, moments.mean):
             continue
-        if (error := rounding_error(observed.get_submodule(source.target), weight)) is None:
+        observer: Any = observed.get_submodule(source.target)
+        if (to_grid := weight_grid(observer)) is None:
             continue
+        error, share = to_grid(weight) - weight, 1.0
+        if (
+            observer.quant_max - observer.quant_min < _FEW_LEVELS
+            and len(source.users) == len(source.args[0].users) == 1
+        ):
+            share = _compensate(weight, moments, to_grid, error)
         mean, square = moments.mean / moments.calls, moments.square / moments.calls
         shift, noise = _rows_times(error, mean), _rows_times(error.square(), (square - mean.square()).clamp(min=0))
+        noise *= share
         if (bias := _own_bias(observed, layer)) is not None and shift.isfinite().all():
             bias.sub_(shift)
         else:
             noise += shift.square()
         yield layer, float((noise * moments.importance).sum()) / moments.calls
+
+
+def _compensate(weight: Tensor, moments: LayerMoments, to_grid: Callable[[Tensor], Tensor], error: Tensor) -> float:
+    """Write better rounded values into `weight`, and their `error`. Give the output's noise over that error's own."""
+    covariances = moments.covariance.matrices()
+    if covariances is None or covariances.shape[1] != weight[0].numel():
+        return 1.0
+    if moments.compensated is None:
+        with suppress(torch.linalg.LinAlgError):  # The data has NaN or infinity.
+            moments.compensated = compensated(weight, covariances, to_grid)
+    if moments.compensated is None:
+        return 1.0
+    error.copy_(to_grid(moments.compensated) - weight)
+    weight.add_(error)
+    rows = error.reshape(len(covariances), -1, covariances.shape[1])
+    apart = (rows.square() * covariances.diagonal(dim1=1, dim2=2).unsqueeze(1)).sum()
+    return float(row_noise(rows, covariances).sum() / apart.clamp(min=1e-30))
 
 
 def _has_those_channels(layer: fx.Node, weight: Tensor, mean: Tensor) -> bool:

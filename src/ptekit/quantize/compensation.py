@@ -1,0 +1,78 @@
+"""Round a layer's weights so that later ones make up for the errors of earlier ones, as in GPTQ."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from ptekit.upstream.torch_internals import named_arguments
+
+# The covariance of this many inputs takes 85 MB.
+MOST_INPUTS = 4608
+_MOST_ROWS = 256
+_BLOCK = 64
+_DAMPING = 0.01
+
+
+class Covariance:
+    """Of the values that one row of a layer's weight multiplies, for each group of the layer."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._sum: Any = 0
+        self._products: Tensor | None = None
+
+    def add(self, layer: fx.Node, x: Tensor) -> None:
+        if (rows := _rows(layer, x)) is None:
+            return
+        rows = rows[:, :: -(-rows.shape[1] // _MOST_ROWS) | 1].float()
+        self._count += rows.shape[1]
+        self._sum += rows.sum(1, keepdim=True)
+        self._products = rows.mT @ rows if self._products is None else self._products.baddbmm_(rows.mT, rows)
+
+    def matrices(self) -> Tensor | None:
+        """About the mean, since the bias takes care of that."""
+        return None if self._products is None else self._products - self._sum.mT @ self._sum / self._count
+
+
+def _rows(layer: fx.Node, x: Tensor) -> Tensor | None:
+    own = named_arguments(layer)
+    _, width, *kernel = own["weight"].meta["val"].shape
+    if not kernel:
+        return x.reshape(1, -1, width) if width <= MOST_INPUTS else None
+    if layer.target is not torch.ops.aten.conv2d.default or width * kernel[0] * kernel[1] > MOST_INPUTS or x.ndim != 4:
+        return None
+    settings = (list(own[name]) * (2 // len(own[name])) for name in ("dilation", "padding", "stride"))
+    patches = functional.unfold(x, kernel, *settings)  # type: ignore[arg-type]
+    return patches.mT.flatten(0, 1).unflatten(1, (own["groups"], -1)).transpose(0, 1)  # type: ignore[no-any-return]
+
+
+def compensated(weight: Tensor, covariances: Tensor, to_grid: Callable[[Tensor], Tensor]) -> Tensor:
+    """`to_grid` rounds a matrix that has a row for each of the weight's."""
+    groups, count, _ = covariances.shape
+    level = covariances.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-20).reshape(-1, 1, 1)
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariances / level + _DAMPING * torch.eye(count)))
+    spread = torch.linalg.cholesky(inverse, upper=True)
+    spread = spread / spread.diagonal(dim1=1, dim2=2).unsqueeze(2)
+    rest = weight.detach().float().reshape(groups, -1, count).clone()
+    for start in range(0, count, _BLOCK):
+        end = min(start + _BLOCK, count)
+        errors = torch.empty_like(rest[..., start:end])
+        for column in range(start, end):
+            exact = rest[..., column : column + 1]
+            errors[..., column - start] = (exact - to_grid(exact.flatten(0, 1)).reshape(exact.shape))[..., 0]
+            rest[..., column:end] -= errors[..., column - start, None] * spread[:, None, column, column:end]
+        rest[..., end:] -= errors @ spread[:, start:end, end:]
+    # It is greedy, so a short row may do better with plain rounding.
+    nearest = to_grid(weight.detach().flatten(1)).reshape(rest.shape)
+    ours, plain = (row_noise(x - weight.detach().reshape(rest.shape), covariances) for x in (rest, nearest))
+    return torch.where((ours < plain).unsqueeze(2), rest, nearest).reshape(weight.shape).to(weight.dtype)
+
+
+def row_noise(errors: Tensor, covariances: Tensor) -> Tensor:
+    """Both are by group."""
+    return (errors @ covariances * errors).sum(2)
