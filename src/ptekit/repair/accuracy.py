@@ -9,7 +9,9 @@ from ptekit.making import Made, Maker
 from ptekit.plan import Plan
 from ptekit.repair import make_right, with_failure
 from ptekit.repair.widening import Widener
+from ptekit.report import CheckReport
 from ptekit.verify import Verdict
+from ptekit.verify.accuracy import FEW_SAMPLES
 from ptekit.verify.gates import Criteria
 
 MOST_RETRIES = 2
@@ -37,13 +39,16 @@ def make_accurate(
         maker.graphs(plan)  # Calibration is a stage of its own.
         plan = search(plan, names, False)
     made, verdict = make_right(maker, plan, check)
+    # A loss that may be sampling noise is worth a wider type, but not the CPU.
+    heeds_doubt = maker.target.widening(plan.precision) is not None
     for _ in range(MOST_RETRIES):
-        failed = [name for name in names if verdict.report.methods.get(name, verdict.report).failures]
+        failed = [name for name in names if _falls_short(verdict.report.methods.get(name, verdict.report), heeds_doubt)]
         if verdict.blames_back_end or (wider := search(made.plan, failed, True) if failed else made.plan) == made.plan:
             break
-        notes = made.notes
-        made, verdict = make_right(maker, wider, check)
-        made = replace(made, notes=(*notes, *made.notes))
+        retried, outcome = make_right(maker, wider, check)
+        if outcome.report.failures and not verdict.report.failures:
+            break
+        made, verdict = replace(retried, notes=(*made.notes, *retried.notes)), outcome
     if any(widener.objective.is_blind for widener in wideners.values()):
         note = "The float model is all but certain on this data, as on its training set. New data may lose more."
         made = replace(made, notes=(*made.notes, note))
@@ -52,3 +57,8 @@ def make_accurate(
         blame = f"That is the best that the search reached. Most of the loss comes from {', '.join(culprits[:3])}."
         verdict = with_failure(verdict, blame, is_first=False)
     return made, verdict
+
+
+def _falls_short(report: CheckReport, heeds_doubt: bool) -> bool:
+    is_over = any(own.samples >= FEW_SAMPLES and own.drop > own.max_drop for own in report.accuracy[-1:])
+    return bool(report.failures) or (heeds_doubt and is_over)
