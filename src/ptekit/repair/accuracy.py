@@ -27,23 +27,24 @@ def make_accurate(
         return make_right(maker, plan, check)
     wideners: dict[str, Widener] = {}
 
-    def search(plan: Plan, names: list[str], tighten: bool) -> Plan:
+    def search(plan: Plan, names: list[str], **options: bool) -> Plan:
         with maker.progress.stage("Search"):
             for name in names:
                 wideners[name] = wideners.get(name) or Widener(maker, name, plan, criteria)
-                plan = wideners[name].search(plan, tighten=tighten)
+                plan = wideners[name].search(plan, **options)
         return plan
 
     # With dynamic ranges most models pass at once, and so pay for no survey.
     if plan.precision.needs_calibration:
         maker.graphs(plan)  # Calibration is a stage of its own.
-        plan = search(plan, names, False)
+        plan = search(plan, names)
     made, verdict = make_right(maker, plan, check)
-    # A loss that may be sampling noise is worth a wider type, but not the CPU.
-    heeds_doubt = maker.target.widening(plan.precision) is not None
     for _ in range(MOST_RETRIES):
-        failed = [name for name in names if _falls_short(verdict.report.methods.get(name, verdict.report), heeds_doubt)]
-        if verdict.blames_back_end or (wider := search(made.plan, failed, True) if failed else made.plan) == made.plan:
+        short = [name for name in names if _falls_short(verdict.report.methods.get(name, verdict.report))]
+        if not short or verdict.blames_back_end:
+            break
+        # A loss that may be sampling noise is worth a wider type, but not float.
+        if (wider := search(made.plan, short, tighten=True, may_float=bool(verdict.report.failures))) == made.plan:
             break
         retried, outcome = make_right(maker, wider, check)
         if outcome.report.failures and not verdict.report.failures:
@@ -59,6 +60,6 @@ def make_accurate(
     return made, verdict
 
 
-def _falls_short(report: CheckReport, heeds_doubt: bool) -> bool:
+def _falls_short(report: CheckReport) -> bool:
     is_over = any(own.samples >= FEW_SAMPLES and own.drop > own.max_drop for own in report.accuracy[-1:])
-    return bool(report.failures) or (heeds_doubt and is_over)
+    return bool(report.failures) or is_over

@@ -34,6 +34,9 @@ class Prices:
         floating = self.in_float.union(filter(self.goes_to_float, move))
         return sum(self._layers.get(number, 0) for number in floating) <= MOST_FLOAT_SHARE * sum(self._layers.values())
 
+    def stays_quantized(self, move: Collection[int]) -> bool:
+        return not any(map(self.goes_to_float, move))
+
     def is_free(self, move: Collection[int]) -> bool:
         """A linear layer with dynamic ranges is as fast, since it saves a conversion for the one that it adds."""
         is_dynamic = self._widening is not None and not self._widening.precision.needs_calibration

@@ -32,7 +32,7 @@ from ptekit.verify.simulation import simulator
 _FRESH_INPUTS = 3
 _SAMPLES = 8
 # In a narrower type one differently rounded step spreads through the graph, so only a gross error tells.
-_GROSS_DB = 12.0
+_GROSS_DB, _NARROW_MARGIN_DB = 12.0, 6.0
 
 
 class Prober:
@@ -69,7 +69,8 @@ class Prober:
             return False
 
     def _agrees(self, binary: Binary, graph: Graph, precision: Precision, cases: Sequence[Tensors]) -> bool:
-        least = Criteria().least_db(precision) if precision is Precision.FP32 else _GROSS_DB
+        least = _GROSS_DB if precision.is_quantized else Criteria().least_db(precision)
+        least -= _NARROW_MARGIN_DB if precision.is_narrow_float else 0
         target = self.maker.target
         with running(simulator(graph, precision, target)) as simulate, closing(Session(binary, target)) as session:
             for inputs in cases:

@@ -30,8 +30,8 @@ class Widener:
         self.culprits: list[str] = []
         """The modules whose rounding cost most, when that was last estimated."""
 
-    def search(self, plan: Plan, *, tighten: bool = False) -> Plan:
-        """`tighten` says that this plan's file failed its check, whatever the simulation finds."""
+    def search(self, plan: Plan, *, tighten: bool = False, may_float: bool = True) -> Plan:
+        """`tighten` says that this plan's file fell short, whatever the simulation finds."""
         aim = 1.0
         for attempt in range(MOST_ROUNDS):
             excess = self.objective.excess(self._maker.graph(plan, self._name))
@@ -40,7 +40,8 @@ class Widener:
             if excess <= aim:
                 break
             prices = Prices(self._maker, self._name, plan)
-            if (wider := self._cut(plan, prices, min(excess / (_AIM * aim), _MOST_CUT), prices.is_allowed)) == plan:
+            permits = prices.is_allowed if may_float else prices.stays_quantized
+            if (wider := self._cut(plan, prices, min(excess / (_AIM * aim), _MOST_CUT), permits)) == plan:
                 break
             plan = wider
         if self.objective.is_blind:
