@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -32,13 +33,16 @@ class Widener:
 
     def search(self, plan: Plan, *, tighten: bool = False, may_float: bool = True) -> Plan:
         """`tighten` says that this plan's file fell short, whatever the simulation finds."""
-        aim = 1.0
+        aim, last = 1.0, (math.inf, plan)
         for attempt in range(MOST_ROUNDS):
             excess = self.objective.excess(self._maker.graph(plan, self._name))
             self._maker.progress.show(f"Search: plan {attempt + 1} loses {excess:.2f} times what is aimed at")
             aim = min(aim, excess / 2) if tighten and not attempt else aim
             if excess <= aim:
                 break
+            if not may_float and excess > _AIM * last[0]:
+                return last[1]  # What is left is beyond the wider type, such as the rounding of weights.
+            last = excess, plan
             prices = Prices(self._maker, self._name, plan)
             permits = prices.is_allowed if may_float else prices.stays_quantized
             if (wider := self._cut(plan, prices, min(excess / (_AIM * aim), _MOST_CUT), permits)) == plan:
