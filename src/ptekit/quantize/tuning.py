@@ -24,8 +24,8 @@ from ptekit.upstream.observers import set_range, takes_a_range, weight_grid
 
 _FEW_LEVELS = 16
 _SYMMETRIC = torch.per_tensor_symmetric
-# With more bits, rounding costs so little that there is room for values beyond those of the samples.
-_MOST_LEVELS_CLIPPED, _HEADROOM = 256, 1.25
+# With more bits, rounding costs too little to be worth clipping anything.
+_MOST_LEVELS_CLIPPED = 256
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _is_known(observer: Any, histograms: list[Histogram | None]) -> bool:
 def _range(observer: Any, histogram: Histogram) -> tuple[float, float]:
     levels = observer.quant_max - observer.quant_min + 1
     if levels > _MOST_LEVELS_CLIPPED:
-        return _HEADROOM * histogram.low, _HEADROOM * histogram.high
+        return histogram.low, histogram.high
     return histogram.best_range(levels, observer.qscheme == _SYMMETRIC)
 
 
