@@ -77,6 +77,15 @@ def test_an_embedding_table_is_stored_in_eight_bits(precision):
     assert sqnr_db(module(data[1]), on_stock_runtime(program, data[1])[0]) > 30
 
 
+def test_a_table_that_eight_bits_ruin_stays_in_float():
+    module = Function(
+        lambda ids, table, head: head(table(ids)[:, 1:]), table=nn.Embedding(4000, 17), head=nn.Linear(16, 8)
+    )
+    module.table.weight.data[:, 0] = 500
+    (kept,) = ptekit.export(module, (torch.randint(0, 4000, (9,)),), precision="int8-dynamic").plan.keep_float
+    assert (kept.module, kept.reason) == ("table", "accuracy")
+
+
 class Outlier(nn.Module):
     """One channel between `first` and `second` is a thousand times the others, which all matter as much."""
 

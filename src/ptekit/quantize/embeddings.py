@@ -16,17 +16,25 @@ aten = torch.ops.aten
 LEAST_ELEMENTS = 1 << 16
 
 
+def large_tables(module: fx.GraphModule) -> dict[fx.Node, torch.Tensor]:
+    """Give the float tables that are only ever looked up."""
+    looked_up = (x for x in module.graph.nodes if {user.target for user in x.users} == {aten.embedding.default})
+    weights = {table: constant_value(module, table) for table in looked_up}
+    return {
+        x: own
+        for x, own in weights.items()
+        if own is not None and own.is_floating_point() and own.numel() >= LEAST_ELEMENTS
+    }
+
+
 def quantize_embeddings(module: fx.GraphModule, keep_float: Collection[int]) -> None:
     """The rows are looked up and then scaled, which needs none of the runtime's quantized kernels."""
-    for table in list(module.graph.find_nodes(op="get_attr")):
-        weight, lookups = constant_value(module, table), list(table.users)
-        if weight is None or not weight.is_floating_point() or weight.numel() < LEAST_ELEMENTS or not lookups:
-            continue
-        if any(x.target is not aten.embedding.default or origin(x) in keep_float for x in lookups):
+    for table, weight in large_tables(module).items():
+        if any(origin(lookup) in keep_float for lookup in table.users):
             continue
         scales = (weight.abs().amax(1, keepdim=True) / 127).clamp(min=torch.finfo(weight.dtype).tiny)
         stored = [add_constant(module, x, table) for x in ((weight / scales).round().to(torch.int8), scales)]
-        for lookup in lookups:
+        for lookup in list(table.users):
             with module.graph.inserting_before(lookup):
                 steps, scale = (module.graph.call_function(aten.embedding.default, (x, lookup.args[1])) for x in stored)
                 wide = module.graph.call_function(aten.to.dtype, (steps, weight.dtype))

@@ -6,7 +6,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ptekit.making import Made, Maker
+from ptekit.nodes import origin
 from ptekit.plan import Plan
+from ptekit.quantize.embeddings import large_tables
 from ptekit.repair import make_right, with_failure
 from ptekit.repair.widening import Widener
 from ptekit.report import CheckReport
@@ -20,6 +22,20 @@ MOST_RETRIES = 2
 def make_accurate(
     maker: Maker, plan: Plan, criteria: Criteria, check: Callable[[Made], Verdict]
 ) -> tuple[Made, Verdict]:
+    made, verdict = _searched(maker, plan, criteria, check)
+    if not verdict.report.failures or verdict.blames_back_end or not plan.precision.is_quantized or maker.quantizer:
+        return made, verdict
+    # Tables in float cost no time, but are often most of the file, so they come last.
+    floats = [method.rewritten.module for method in maker.methods.values() if not method.captured.precision]
+    lookups = [origin(x) for module in floats for table in large_tables(module) for x in table.users]
+    sources = maker.operations.sources(number for number in lookups if number is not None)
+    if (wider := made.plan.with_remedy("keep_float", sources, "accuracy")) == made.plan:
+        return made, verdict
+    retried = make_right(maker, wider, check)
+    return (made, verdict) if retried[1].report.failures else retried
+
+
+def _searched(maker: Maker, plan: Plan, criteria: Criteria, check: Callable[[Made], Verdict]) -> tuple[Made, Verdict]:
     names = [
         name for name, x in maker.methods.items() if maker.is_tunable(name) and x.dataset and not x.dataset.is_random
     ]
