@@ -77,6 +77,17 @@ def test_an_embedding_table_is_stored_in_eight_bits(precision):
     assert sqnr_db(module(data[1]), on_stock_runtime(program, data[1])[0]) > 30
 
 
+def test_odd_but_ordinary_requests():
+    with torch.inference_mode():
+        x = torch.randn(4, 3)
+    module = nn.Sequential(nn.Linear(3, 8), nn.BatchNorm1d(8))
+    with torch.inference_mode():
+        report = ptekit.export(module, (x,), precision="int8", data=[x]).report
+    assert "All the data also set the ranges" in " ".join(report.check.notes)
+    assert ptekit.export(module.double(), (x.double(),), precision="auto").report.precision == "fp32"
+    assert len(ptekit.export(nn.Embedding(1024, 64), (torch.arange(5),), precision="auto").buffer) < 90_000
+
+
 def test_a_table_that_eight_bits_ruin_stays_in_float():
     module = Function(
         lambda ids, table, head: head(table(ids)[:, 1:]), table=nn.Embedding(4000, 17), head=nn.Linear(16, 8)

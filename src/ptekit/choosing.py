@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from ptekit.capture import Captured
-from ptekit.errors import NothingToQuantizeError
+from ptekit.errors import NothingToQuantizeError, PtekitError, UsageError
 from ptekit.making import Made
 from ptekit.nodes import is_layer, operator_name, work
 from ptekit.precision import Precision
@@ -29,7 +29,11 @@ def first_that_passes(
     for precision in precisions[:-1]:
         try:
             made, verdict = attempt(precision)
-        except NothingToQuantizeError:
+        except UsageError:
+            raise
+        except PtekitError as error:
+            if not isinstance(error, NothingToQuantizeError):
+                notes.append(f"{precision} was tried first: {str(error).splitlines()[0]}")
             continue
         if not verdict.report.failures:
             break

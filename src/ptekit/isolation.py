@@ -41,7 +41,9 @@ os.register_at_fork(after_in_child=_note_fork)
 @contextmanager
 def undisturbed_process(*, verbose: bool) -> Iterator[None]:
     """Restore random state, logging, warnings and the environment afterwards; meanwhile hush other libraries."""
-    with _turn, ExitStack() as stack, warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.no_grad():
+    with _turn, ExitStack() as stack, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+        stack.enter_context(torch.inference_mode(False))  # Its tensors count no writes, and have no gradients.
+        stack.enter_context(torch.no_grad())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         stack.callback(_restore_environment, dict(os.environ))

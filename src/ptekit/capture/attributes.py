@@ -40,7 +40,7 @@ def trace_assignments(
         stores = [getattr(part, _buffer_name(name, index)) for index in range(len(tensors_in(value)) or 1)]
         vars(part)[name] = stores[0] if type(value) in _NUMBERS else with_tensors(value, stores)
     buffers, before = _buffers(module), _plain(module)
-    versions = {id(x): x._version for tensors in before.values() for x in tensors}
+    versions = {id(x): x._version for tensors in before.values() for x in tensors if not x.is_inference()}
     result = call()
     stored = buffers | {key: before[key] for key in state}
     if assigned := _changed(stored, _buffers(module) | _plain(module), versions={}):
@@ -94,7 +94,9 @@ def _changed(
         for key, old in before.items()
         if len(new := after.get(key, old)) == len(old)
         and all(map(_fits, old, new))
-        and any(a is not b or versions.get(id(a), a._version) != a._version for a, b in zip(old, new, strict=True))
+        and any(
+            a is not b or (id(a) in versions and versions[id(a)] != a._version) for a, b in zip(old, new, strict=True)
+        )
     }
 
 

@@ -16,7 +16,7 @@ from ptekit.errors import NothingToQuantizeError, explained
 from ptekit.nodes import is_dequantize, is_layer, origin, restore_origins
 from ptekit.precision import Precision
 from ptekit.quantize.bias import make_room_for_biases, separate_biases
-from ptekit.quantize.embeddings import quantize_embeddings
+from ptekit.quantize.embeddings import large_tables, quantize_embeddings
 from ptekit.quantize.hiding import hide, reveal
 from ptekit.quantize.survey import Survey
 from ptekit.rewrites.editing import constant_value
@@ -73,7 +73,8 @@ def quantize(
         else:
             for inputs in calibration:
                 observed(*fresh_copies(inputs))
-    converted = convert(graph, observed, target, precision)
+    has_tables = quantizer is None and bool(large_tables(graph.module))
+    converted = convert(graph, observed, target, precision, may_be_float=has_tables)
     if quantizer is None:
         quantize_embeddings(converted.module, keep_float)
     return Quantized(converted.fork(), roundings)
@@ -103,7 +104,9 @@ def observe_weights(observed: fx.GraphModule) -> None:
             observed.get_submodule(node.target)(weight)
 
 
-def convert(graph: Graph, observed: fx.GraphModule, target: Target, precision: Precision) -> Graph:
+def convert(
+    graph: Graph, observed: fx.GraphModule, target: Target, precision: Precision, *, may_be_float: bool = False
+) -> Graph:
     """Use up what `prepare` made of `graph`."""
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
@@ -112,7 +115,7 @@ def convert(graph: Graph, observed: fx.GraphModule, target: Target, precision: P
             getattr(observed, name).copy_(getattr(graph.module, name))
         make_room_for_biases(observed)
         converted = convert_pt2e(observed, fold_quantize=target.folds_quantize)
-    if not any(map(is_dequantize, converted.graph.nodes)):
+    if not may_be_float and not any(map(is_dequantize, converted.graph.nodes)):
         raise NothingToQuantizeError(
             f"the model has no operation that {target} runs in {precision}. Use another precision."
         )

@@ -17,6 +17,7 @@ _STRIDES = (1, 3, 5, 11, 13, 17, 23, 31, 43, 61, 89, 127, 251, 509, 1021)
 _CLIPPING_WEIGHT = 8.0
 # No gradient shows what a comparison or a rounding makes of a value, so none counts for nothing.
 _LEAST_SHARE = 1e-8
+_ENOUGH_VALUES = 4096
 _SHRINKAGES = 2 ** -torch.arange(0, 8, 1 / 8, dtype=torch.float64)
 
 
@@ -50,7 +51,9 @@ class Histogram:
             low = high = int(costs.diagonal().argmin())
         else:
             low, high = divmod(int(costs.argmin()), len(above))
-        return -float(below[low]), float(above[high])
+        # The extremes of a few values fall short of new data's, as the root of the logarithm of their number.
+        room = max(math.log(_ENOUGH_VALUES) / math.log(float(self._counts.sum()) + 2), 1) ** 0.5
+        return -float(below[low]) * (1 if low else room), float(above[high]) * (1 if high else room)
 
     def noise(self, low: float, high: float, step: float) -> float:
         """Estimate the squared error that such a quantizer adds to the outputs of one call."""

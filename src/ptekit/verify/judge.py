@@ -34,6 +34,10 @@ class Judge:
         tuned_on = CALIBRATION_SAMPLES if subject.lowered_graph and subject.precision.needs_calibration else 0
         self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop, tuned_on))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
+        if tuned_on and dataset and has_data and len(dataset.sources) <= tuned_on and not subject.captured.precision:
+            self._notes.append(
+                f"All the data also set the ranges, so new data may lose more. Give over {tuned_on} samples."
+            )
         if subject.target.evidence() is Evidence.NOT_RUN:
             self._notes.append(
                 f"To finish, take the saved files to a machine for {subject.target}, and run 'ptekit check' there."
