@@ -20,8 +20,9 @@ def export_notes(methods: Collection[Captured], target: Target, made: Made) -> I
     wide, floating = (sum(x.reason == "accuracy" for x in own) for own in (made.plan.widen, made.plan.keep_float))
     if wide or floating:
         widening = target.widening(precision)
-        steps = [f"widens {wide} to {widening.precision}"] if widening and wide else []
-        yield f"For accuracy, of the operations the plan {' and '.join(steps + [f'leaves {floating} in float'] * bool(floating))}."
+        counts = {widening.precision if widening else None: wide, "float": floating}
+        moved = ", ".join(f"{count} to {kind}" for kind, count in counts.items() if count)
+        yield f"For accuracy, the plan widens operations: {moved}."
     if precision in target.relaxed.values():
         yield f"{target}'s compiler runs every float model in {precision}."
     if target.backend_id and delegation and (delegation.cpu_work or 0) > 0.5:
