@@ -45,7 +45,7 @@ def stock_export(module, calibration, dtype):
 
 
 def sqnr_db(pte, samples, expected):
-    program, meter = ptekit.load(pte), Meter(1)
+    program, meter = ptekit.load(pte).method("forward"), Meter(1)
     for inputs, outputs in zip(samples, expected, strict=True):
         meter.add(outputs[:1], program.run(inputs)[:1])
     return meter.sqnr_db()[0]

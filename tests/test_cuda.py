@@ -152,9 +152,9 @@ def test_another_gpu_is_refused_with_the_fix(copied, rig, monkeypatch):
 
 def test_a_graph_that_is_wrong_is_refused_with_no_gpu(rig):
     """At batch 1 eager drops the axis, and a compiled program does not."""
-    with pytest.raises(ptekit.CheckError, match=r"is float32\[1\], and the model's float32\[\]"):
+    with pytest.raises(ptekit.CheckError, match="squeeze drops a dynamic axis"):
         ptekit.export(
-            Function(lambda x: x.sum(1, True).squeeze()), (torch.randn(3, 4),), shapes="1..8x4", target=rig.target()
+            Function(lambda x: x.squeeze().softmax(0)), (torch.randn(3, 4),), shapes="1..8x4", target=rig.target()
         )
 
 
@@ -166,6 +166,12 @@ class TestWithAGpu:
     def gpu(cls, rig, saved):
         with rig.plugged_in():
             yield
+
+    def test_an_output_loses_a_squeezed_axis(self, rig):
+        module = Function(lambda x: x.sum(1, True).squeeze())
+        loaded = ptekit.load(ptekit.export(module, (torch.randn(3, 4),), shapes="1..8x4", target=rig.target()))
+        for x in (torch.randn(1, 4), torch.randn(2, 4)):
+            torch.testing.assert_close(loaded(x), module(x))
 
     def test_load_finds_the_weights(self, saved, copied, tmp_path):
         x, gain = torch.randn(1, 3, 8, 8), torch.randn(10)

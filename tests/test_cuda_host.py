@@ -120,7 +120,7 @@ def test_an_assumption_that_fails_only_where_an_inner_size_is_one_is_sound():
         (lambda n, m: n % 4 == 0, 6),
         (lambda n, m: n % 3 != 0, 6),
         (lambda n, m: n != 38, 38),
-        (lambda n, m: n < 30, 40),
+        (lambda n, m: n < 30, 30),
     ],
 )
 def test_an_assumption_is_held_against_the_sizes_that_were_promised(assume, first_miss):

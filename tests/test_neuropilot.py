@@ -67,7 +67,8 @@ def test_the_float_simulation_overflows_where_the_npu_would():
 
 
 @without_sdk
-def test_relu6_is_fused_so_that_no_range_goes_to_what_it_clips():
+def test_relu6_is_fused_so_that_no_range_goes_to_what_it_clips(monkeypatch):
+    monkeypatch.setattr("ptekit.making.Maker.is_tunable", lambda *_: False)  # The vendor's observers, as in training.
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU6(inplace=True), nn.Conv2d(8, 8, 1))
     model[0].bias.data[0] = -60
     ours = export(model, precision="int8", dry_run=True).report

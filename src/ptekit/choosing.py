@@ -17,7 +17,7 @@ from ptekit.verify import Verdict
 def candidates(target: Target, methods: Mapping[str, Captured], *, has_data: bool) -> Sequence[Precision]:
     layers = [node for own in methods.values() for node in own.graph.module.graph.nodes if is_layer(node)]
     linear = sum(work(node) for node in layers if operator_name(node) == "aten::linear")
-    ordered = target.fastest_first(is_mostly_linear=2 * linear > sum(map(work, layers)))
+    ordered = target.fastest_first(is_mostly_linear=2 * linear >= sum(map(work, layers)))
     return [own for own in ordered if has_data or not own.needs_calibration] or ordered[:1]
 
 
