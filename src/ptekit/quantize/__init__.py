@@ -69,6 +69,7 @@ def quantize(
             chosen = MixedQuantizer(chosen, target.quantizer(widening.precision), widened)
         observed = prepare(graph, chosen, keep_float)
         if survey:
+            observe_weights(observed)
             roundings = tune(observed, survey, calibration)
         else:
             for inputs in calibration:
@@ -98,7 +99,7 @@ def prepare(
 
 
 def observe_weights(observed: fx.GraphModule) -> None:
-    """For a graph that is converted with no calibration at all."""
+    """For a graph whose observers do not see a whole call."""
     for node in observed.graph.find_nodes(op="call_module"):
         if (weight := constant_value(observed, node.args[0])) is not None:
             observed.get_submodule(node.target)(weight)

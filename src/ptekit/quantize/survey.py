@@ -55,7 +55,7 @@ class Survey:
         generator = torch.Generator().manual_seed(0)
         with borrowed(graph.module), explained("the model does not run on a sample of the data"):
             for number, inputs in enumerate(samples):
-                with torch.inference_mode(False), torch.enable_grad():
+                with torch.enable_grad():
                     (run := _Recorded(graph.module)).run(*fresh_copies(inputs))
                     gradients = run.gradients(partial(_seed, generator=generator), is_classifier)
                 self._add(run.values, gradients)

@@ -39,17 +39,16 @@ class Rounding:
 
 
 def tune(observed: fx.GraphModule, survey: Survey, samples: Iterable[Tensors]) -> list[Rounding]:
-    """`samples` are run only for tensors that the survey does not know, such as those of a vendor's decomposition."""
+    """For a graph whose weights have been observed.
+
+    `samples` are run only for tensors that the survey does not know, such as those of a vendor's decomposition.
+    """
     has_state = bool(observed.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
     with borrowed(observed) if has_state else nullcontext():
         (first := _Recognising(observed, survey)).run(*fresh_copies(survey.first_inputs))
     users: dict[Any, list[fx.Node]] = defaultdict(list)
-    for node in observed.graph.find_nodes(op="call_module"):
-        observer = observed.get_submodule(str(node.target))
-        if (weight := constant_value(observed, node.args[0])) is not None:
-            observer(weight)
-        elif node in first.histograms:
-            users[observer].append(node)
+    for node in first.histograms:
+        users[observed.get_submodule(str(node.target))].append(node)
     # No gradient shows what a value means to later calls, so with state the observers find the ranges.
     unknown = {x for x, nodes in users.items() if has_state or not _is_known(x, [first.histograms[n] for n in nodes])}
     for inputs in samples if any(map(_learns, unknown)) else ():

@@ -34,6 +34,8 @@ def draws_noise(graph: Graph) -> bool:
 
 def still_graph(graph: Graph) -> Graph:
     """For a graph that has been through `runtime_operators`."""
+    if not draws_noise(graph):
+        return graph
     graph = graph.fork()
     for node in graph.module.graph.find_nodes(op="call_function", target=aten.randn.default):
         node.target = aten.ones.default
