@@ -16,6 +16,7 @@ from ptekit.quantize.equalization import equalize
 from ptekit.quantize.histogram import Histogram
 from ptekit.quantize.survey import Survey
 from ptekit.repair.objective import smooth_drop
+from ptekit.repair.widening import Widener
 from ptekit.selection import Operations
 from ptekit.targets.neuropilot import Neuropilot
 from ptekit.targets.xnnpack import Xnnpack
@@ -140,18 +141,58 @@ def test_channels_before_a_depthwise_layer_are_equalized_with_no_change_in_float
 
 
 @torch.no_grad()
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.RMSNorm])
+def test_outliers_after_a_norm_move_into_the_linear_layers_with_no_change_in_float(norm):
+    module = Function(
+        lambda x, norm, a, b: a(y := norm(x)) * b(y), norm=norm(32), a=nn.Linear(32, 8), b=nn.Linear(32, 8)
+    )
+    module.norm.weight[3] = 200
+    module.a.weight[:, 3] /= 200
+    module.b.weight[:, 3] /= 200
+    data = list(torch.randn(12, 20, 32))
+    graph = equalize(captured(module, data[0]).graph, [(x,) for x in data])
+    assert torch.equal(graph.module(data[1])[0], module(data[1]))
+    report = ptekit.export(module, (data[0],), precision="int8", data=data).report
+    assert not (report.plan.widen or report.plan.keep_float) and report.check.outputs[0].sqnr_db > 25
+
+
+def test_sqnr_is_judged_on_samples_that_set_no_range(monkeypatch):
+    monkeypatch.setattr("ptekit.data.sampling._shuffled", list)
+    module, data = nn.Linear(64, 64), list(torch.randn(16, 64, 64))
+    data[0] = data[0] * 2.5
+    plan = ptekit.export(module, (data[1],), precision="int8", data=data[1:]).plan
+    program = ptekit.export(module, (data[1],), plan=plan, data=data, min_sqnr=0)
+    unseen = torch.cat([module(x) for x in data[:4]]), torch.cat([on_stock_runtime(program, x)[0] for x in data[:4]])
+    assert program.report.check.outputs[0].sqnr_db == pytest.approx(sqnr_db(*unseen), abs=0.1)
+    assert sqnr_db(module(data[9]), on_stock_runtime(program, data[9])[0]) > sqnr_db(*unseen) + 10
+
+
+def test_a_dear_move_that_proves_needless_is_taken_back(pictures, monkeypatch):
+    cut = Widener._cut
+    monkeypatch.setattr(Widener, "_cut", lambda self, plan, prices, _, permits: cut(self, plan, prices, 1e9, permits))
+
+    def widened(most_undone):
+        monkeypatch.setattr("ptekit.repair.widening._MOST_UNDONE", most_undone)
+        torch.manual_seed(0)
+        plan = ptekit.export(Outlier(), (pictures[0],), precision="int8", data=pictures).plan
+        return 2 * len(plan.keep_float) + len(plan.widen)
+
+    assert widened(4) < widened(0)
+
+
+@torch.no_grad()
 @pytest.mark.parametrize("layer", [nn.Linear(12, 8), nn.Conv2d(4, 8, 3, 2, 1), nn.Conv2d(4, 16, 3, groups=4)])
 def test_four_bit_weights_make_up_for_each_others_errors(layer):
     data = [(x,) for x in torch.randn(24, 2, 4, 12, 12).cumsum(-1).cumsum(-2)]
     graph, target = captured(layer, *data[0]).graph, Neuropilot("mt6991")
     Operations({"forward": graph})
 
-    def quality(has_few_bits):
-        survey = Survey(graph, data[1:], is_classifier=False, has_few_bits=has_few_bits)
+    def quality(weight_bits):
+        survey = Survey(graph, data[1:], is_classifier=False, weight_bits=weight_bits)
         module = quantize(graph, target, Precision.A16W4, data, survey=survey).graph.module
         return sqnr_db(layer(*data[0]), module(*data[0])[0])
 
-    assert quality(True) > quality(False) + 2
+    assert quality(4) > quality(None) + 2
 
 
 def test_a_plan_replays_to_the_same_bytes_with_no_search(pictures):

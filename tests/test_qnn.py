@@ -83,7 +83,7 @@ def test_every_type_runs_wholly_on_the_npu(precision, least_db):
 
 
 def test_blocks_are_more_exact_than_channels_where_weights_differ_along_a_row(monkeypatch):
-    monkeypatch.setattr("ptekit.precision.Precision.has_few_weight_bits", False)  # Both round to the nearest step.
+    monkeypatch.setattr("ptekit.precision.Precision.weight_bits", None)  # Both round to the nearest step.
     layer = nn.Linear(128, 16)
     layer.weight.data[:, :32] *= 6
     block, channel = (db(export(layer, (2, 128), precision, min_sqnr=0)) for precision in ("a16w4-block", "a16w4"))

@@ -198,7 +198,7 @@ class Maker:
                 method.rewritten,
                 self._samples(method),
                 is_classifier=is_classifier,
-                has_few_bits=precision.has_few_weight_bits,
+                weight_bits=precision.weight_bits,
             )
         return self._surveys[name]
 

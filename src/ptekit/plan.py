@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import codecs
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -70,6 +70,9 @@ class Plan(Schema):
         new = [ref for ref in sources if ref not in known]
         added = (KeptNode(**ref.model_dump(), reason=reason, source=sources[ref]) for ref in new)
         return self.model_copy(update={remedy: (*listed, *added)})
+
+    def without(self, remedy: Remedy, refs: Container[NodeRef]) -> Plan:
+        return self.model_copy(update={remedy: tuple(kept for kept in getattr(self, remedy) if kept.ref not in refs)})
 
     @classmethod
     def load(cls, path: PathLike) -> Plan:

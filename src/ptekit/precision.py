@@ -44,9 +44,10 @@ class Precision(str, Enum):  # noqa: UP042  A vendor's Python may have no StrEnu
         return self in (Precision.TF32, Precision.FP16, Precision.BF16)
 
     @property
-    def has_few_weight_bits(self) -> bool:
-        """Whether weights have fewer than 8, and a scale for each row."""
-        return self in (Precision.A16W4, Precision.A16W2, Precision.A8W4)
+    def weight_bits(self) -> int | None:
+        """The bits of a weight, in a calibrated precision whose weights have a scale for each row."""
+        few = {Precision.A16W4: 4, Precision.A8W4: 4, Precision.A16W2: 2}
+        return 8 if self in (Precision.INT8, Precision.A16W8) else few.get(self)
 
     @property
     def needs_calibration(self) -> bool:

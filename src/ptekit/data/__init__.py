@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ DataSource = PathLike | Iterable[Any]
 RANDOM = "random"
 MOST_SCANNED = 10_000
 """How many samples are drawn from an iterable, which may be endless."""
+_TUNING_CALLS = 128
+_LEAST_TO_SPLIT = 8
 _SELECTED = 1000
 _RANDOM_SAMPLES = 16
 
@@ -48,9 +50,19 @@ class Dataset:
     def __iter__(self) -> Iterator[Sample]:
         return self._samples(self.sources)
 
-    def from_the_end(self) -> Iterator[Sample]:
-        """Calibration starts here, so that the check starts on samples that calibration has not seen."""
-        return self._samples(self.sources[::-1])
+    def for_tuning(self) -> Iterator[Sample]:
+        """Calibration and the search read from the end, so that the check starts on samples that they did not see."""
+        return islice(self._samples(self.sources[self._held_out :][::-1]), _TUNING_CALLS)
+
+    @cached_property
+    def unseen_calls(self) -> int:
+        """How many of the first calls hold no sample that tuning reads."""
+        rows = next(iter(self)).rows or 1
+        return max(self._held_out, len(self.sources) - _TUNING_CALLS * rows) // rows
+
+    @property
+    def _held_out(self) -> int:
+        return len(self.sources) // 4 if len(self.sources) >= _LEAST_TO_SPLIT and not self.is_random else 0
 
     def _samples(self, sources: Iterable[Callable[[], Iterable[Piece]]]) -> Iterator[Sample]:
         return join_rows(chain.from_iterable(source() for source in sources), self.reader.signature)

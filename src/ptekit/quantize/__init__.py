@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import TYPE_CHECKING
 
 from torch import fx
@@ -28,14 +27,12 @@ if TYPE_CHECKING:
 
     from ptekit.quantize.tuning import Rounding
 
-CALIBRATION_SAMPLES = 128
-
 
 def calibration_inputs(graph: Graph, dataset: Dataset | None) -> Iterable[Tensors]:
     """With no data, one call still has to show the observers the weights."""
     if dataset is None:
         return [graph.example]
-    return (sample.inputs for sample in islice(dataset.from_the_end(), CALIBRATION_SAMPLES))
+    return (sample.inputs for sample in dataset.for_tuning())
 
 
 @dataclass(frozen=True)

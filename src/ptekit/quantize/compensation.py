@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from ptekit.rewrites.editing import value_of
 from ptekit.upstream.torch_internals import named_arguments
 
-# The covariance of this many inputs takes 85 MB.
-MOST_INPUTS = 4608
+MOST_INPUTS = {2: 4608, 4: 4608, 8: 1024}
+"""The longest row that is worth it, by the bits of a weight. The largest covariance takes 85 MB."""
 _MOST_ROWS = 256
 _BLOCK = 64
 _DAMPING = 0.01
@@ -26,8 +28,8 @@ class Covariance:
         self._sum: Any = 0
         self._products: Tensor | None = None
 
-    def add(self, layer: fx.Node, x: Tensor) -> None:
-        if (rows := _rows(layer, x)) is None:
+    def add(self, layer: fx.Node, x: Tensor, most_inputs: int) -> None:
+        if math.prod(value_of(layer.args[1]).shape[1:]) > most_inputs or (rows := _rows(layer, x)) is None:
             return
         rows = rows[:, :: -(-rows.shape[1] // _MOST_ROWS) | 1].float()
         self._count += rows.shape[1]
@@ -35,16 +37,24 @@ class Covariance:
         self._products = rows.mT @ rows if self._products is None else self._products.baddbmm_(rows.mT, rows)
 
     def matrices(self) -> Tensor | None:
-        """About the mean, since the bias takes care of that."""
-        return None if self._products is None else self._products - self._sum.mT @ self._sum / self._count
+        """About the mean, since the bias takes care of that. Correlations shrink by their share of sampling noise."""
+        if self._products is None:
+            return None
+        matrices: Tensor = self._products - self._sum.mT @ self._sum / self._count
+        variances = matrices.diagonal(dim1=1, dim2=2).clamp(min=0)
+        weights = variances.unsqueeze(1) * variances.unsqueeze(2)
+        by_chance = (weights.sum((1, 2)) - variances.square().sum(1)) / self._count
+        found = matrices.square().sum((1, 2)) - variances.square().sum(1)
+        share = (by_chance / found).nan_to_num(1).clamp(0, 1).reshape(-1, 1, 1)
+        return matrices.lerp_(variances.diag_embed(), share)
 
 
 def _rows(layer: fx.Node, x: Tensor) -> Tensor | None:
     own = named_arguments(layer)
     _, width, *kernel = own["weight"].meta["val"].shape
     if not kernel:
-        return x.reshape(1, -1, width) if width <= MOST_INPUTS else None
-    if layer.target is not torch.ops.aten.conv2d.default or width * kernel[0] * kernel[1] > MOST_INPUTS or x.ndim != 4:
+        return x.reshape(1, -1, width)
+    if layer.target is not torch.ops.aten.conv2d.default or x.ndim != 4:
         return None
     settings = (list(own[name]) * (2 // len(own[name])) for name in ("dilation", "padding", "stride"))
     patches = functional.unfold(x, kernel, *settings)  # type: ignore[arg-type]

@@ -16,9 +16,11 @@ from torch import Tensor, fx
 from ptekit.capture.graph import Graph
 from ptekit.errors import explained
 from ptekit.isolation import borrowed
-from ptekit.nodes import is_layer, origin
-from ptekit.quantize.compensation import Covariance
+from ptekit.nodes import origin
+from ptekit.quantize.channels import by_channel, has_rows
+from ptekit.quantize.compensation import MOST_INPUTS, Covariance
 from ptekit.quantize.histogram import Histogram
+from ptekit.rewrites.editing import value_of
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.upstream.torch_internals import holds_a_graph
 
@@ -38,16 +40,16 @@ class LayerMoments:
     importance: Any = 0
     """The squared gradients of each output channel."""
     covariance: Covariance = field(default_factory=Covariance)
-    compensated: Tensor | None = None
-    """The weight as it was rounded by that covariance, which is slow to repeat."""
+    compensated: dict[int, Tensor] = field(default_factory=dict)
+    """The weight as it was rounded by that covariance, which is slow to repeat, by the number of levels."""
 
 
 class Survey:
     def __init__(
-        self, graph: Graph, samples: Iterable[Tensors], *, is_classifier: bool, has_few_bits: bool = False
+        self, graph: Graph, samples: Iterable[Tensors], *, is_classifier: bool, weight_bits: int | None = None
     ) -> None:
-        """`has_few_bits` says that weights will have fewer than 8."""
-        self._has_few_bits = has_few_bits
+        """With `weight_bits`, it also gathers what is needed to round weights well."""
+        self._most_inputs = MOST_INPUTS.get(weight_bits or 0, 0)
         self.layers: dict[int, LayerMoments] = defaultdict(LayerMoments)
         """By origin mark."""
         self._histograms: dict[fx.Node, Histogram] = defaultdict(Histogram)
@@ -79,26 +81,15 @@ class Survey:
     def _add(self, values: dict[fx.Node, Tensor], gradients: dict[fx.Node, Tensor | None]) -> None:
         for node, x in values.items():
             self._histograms[node].add(x.detach(), gradients.get(node))
-            if _has_channels(node) and (number := origin(node)) is not None and node.args[0] in values:
-                moments, inputs = self.layers[number], _by_channel(node, values[node.all_input_nodes[0]].detach())
+            is_known = has_rows(node) and node.args[0] in values and value_of(node.args[1]).ndim > 1
+            if is_known and (number := origin(node)) is not None:
+                moments, inputs = self.layers[number], by_channel(node, values[node.all_input_nodes[0]].detach())
                 moments.calls += 1
-                if self._has_few_bits:
-                    moments.covariance.add(node, values[node.all_input_nodes[0]].detach())
+                moments.covariance.add(node, values[node.all_input_nodes[0]].detach(), self._most_inputs)
                 moments.mean += inputs.mean(1)
                 moments.square += inputs.square().mean(1)
                 if (gradient := gradients.get(node)) is not None:
-                    moments.importance += _by_channel(node, gradient).square().sum(1)
-
-
-def _has_channels(node: fx.Node) -> bool:
-    """Tell whether the node is a layer whose weight has a row for each output channel."""
-    is_plain = is_layer(node) and "transpose" not in str(node.target) and "convolution" not in str(node.target)
-    return is_plain and node.args[1].meta["val"].ndim > 1  # type: ignore[union-attr]
-
-
-def _by_channel(layer: fx.Node, x: Tensor) -> Tensor:
-    axis = 1 - layer.args[1].meta["val"].ndim  # type: ignore[union-attr]
-    return x.movedim(axis, 0).reshape(x.shape[axis], -1).float()
+                    moments.importance += by_channel(node, gradient).square().sum(1)
 
 
 def _digest(x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +13,19 @@ import torch
 from torch import Tensor, fx
 
 from ptekit.isolation import borrowed
-from ptekit.nodes import is_layer, origin
+from ptekit.nodes import origin
 from ptekit.quantize.bias import make_room_for_biases
+from ptekit.quantize.channels import has_rows
 from ptekit.quantize.compensation import compensated, row_noise
 from ptekit.quantize.histogram import Histogram
 from ptekit.quantize.survey import LayerMoments, Survey
-from ptekit.rewrites.editing import constant_value
+from ptekit.rewrites.editing import constant_value, owned_constant
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.upstream.observers import set_range, takes_a_range, weight_grid
 
-_FEW_LEVELS = 16
 _SYMMETRIC = torch.per_tensor_symmetric
-# With more bits, rounding costs too little to be worth clipping anything.
-_MOST_LEVELS_CLIPPED = 256
+# With more bits, rounding costs too little to be worth clipping or making up for.
+_MOST_LEVELS = 256
 
 
 @dataclass(frozen=True)
@@ -73,9 +73,12 @@ def _is_known(observer: Any, histograms: list[Histogram | None]) -> bool:
     return takes_a_range(observer) and all(histograms)
 
 
+def _levels(observer: Any) -> int:
+    return int(observer.quant_max - observer.quant_min + 1)
+
+
 def _range(observer: Any, histogram: Histogram) -> tuple[float, float]:
-    levels = observer.quant_max - observer.quant_min + 1
-    if levels > _MOST_LEVELS_CLIPPED:
+    if (levels := _levels(observer)) > _MOST_LEVELS:
         return histogram.low, histogram.high
     return histogram.best_range(levels, observer.qscheme == _SYMMETRIC)
 
@@ -91,22 +94,19 @@ def _noise(observer: Any, histogram: Histogram) -> float:
 
 def _correct_layers(observed: fx.GraphModule, survey: Survey) -> Iterator[tuple[fx.Node, float]]:
     """Rounded weights shift each channel by their error times the mean input. Take that off the bias."""
-    for layer in filter(is_layer, observed.graph.nodes):
+    for layer in filter(has_rows, observed.graph.nodes):
         moments, source = survey.layers.get(origin(layer) or 0), layer.args[1]
         if origin(layer) is None or not moments or source.op != "call_module":
             continue
         weight = constant_value(observed, source.args[0])
-        if weight is None or not _has_those_channels(layer, weight, moments.mean):
+        if weight is None or not _fits(weight, moments.mean):
             continue
         observer: Any = observed.get_submodule(source.target)
         if (to_grid := weight_grid(observer)) is None:
             continue
         error, share = to_grid(weight) - weight, 1.0
-        if (
-            observer.quant_max - observer.quant_min < _FEW_LEVELS
-            and len(source.users) == len(source.args[0].users) == 1
-        ):
-            share = _compensate(weight, moments, to_grid, error)
+        if (levels := _levels(observer)) <= _MOST_LEVELS and len(source.users) == len(source.args[0].users) == 1:
+            share = _compensate(weight, moments, to_grid, levels, error)
         mean, square = moments.mean / moments.calls, moments.square / moments.calls
         shift, noise = _rows_times(error, mean), _rows_times(error.square(), (square - mean.square()).clamp(min=0))
         noise *= share
@@ -117,27 +117,29 @@ def _correct_layers(observed: fx.GraphModule, survey: Survey) -> Iterator[tuple[
         yield layer, float((noise * moments.importance).sum()) / moments.calls
 
 
-def _compensate(weight: Tensor, moments: LayerMoments, to_grid: Callable[[Tensor], Tensor], error: Tensor) -> float:
+def _compensate(
+    weight: Tensor, moments: LayerMoments, to_grid: Callable[[Tensor], Tensor], levels: int, error: Tensor
+) -> float:
     """Write better rounded values into `weight`, and their `error`. Give the output's noise over that error's own."""
     covariances = moments.covariance.matrices()
     if covariances is None or covariances.shape[1] != weight[0].numel():
         return 1.0
-    if moments.compensated is None:
-        with suppress(torch.linalg.LinAlgError):  # The data has NaN or infinity.
-            moments.compensated = compensated(weight, covariances, to_grid)
-    if moments.compensated is None:
-        return 1.0
-    error.copy_(to_grid(moments.compensated) - weight)
+    if levels not in moments.compensated:
+        try:
+            moments.compensated[levels] = compensated(weight, covariances, to_grid)
+        except torch.linalg.LinAlgError:  # The data has NaN or infinity.
+            return 1.0
+    error.copy_(to_grid(moments.compensated[levels]) - weight)
     weight.add_(error)
     rows = error.reshape(len(covariances), -1, covariances.shape[1])
     apart = (rows.square() * covariances.diagonal(dim1=1, dim2=2).unsqueeze(1)).sum()
     return float(row_noise(rows, covariances).sum() / apart.clamp(min=1e-30))
 
 
-def _has_those_channels(layer: fx.Node, weight: Tensor, mean: Tensor) -> bool:
+def _fits(weight: Tensor, mean: Tensor) -> bool:
     """A vendor's pass may have made another layer of it."""
     groups, rest = divmod(len(mean), weight.shape[1]) if weight.ndim > 1 else (0, 1)
-    return "transpose" not in str(layer.target) and not rest and not len(weight) % groups
+    return not rest and not len(weight) % groups
 
 
 def _rows_times(weight: Tensor, by_input: Tensor) -> Tensor:
@@ -148,7 +150,7 @@ def _rows_times(weight: Tensor, by_input: Tensor) -> Tensor:
 def _own_bias(observed: fx.GraphModule, layer: fx.Node) -> Tensor | None:
     source: Any = layer.args[2] if len(layer.args) > 2 else None
     source = source.args[0] if source and source.op == "call_module" else source
-    return constant_value(observed, source) if source and len(source.users) == 1 else None
+    return owned_constant(observed, source)
 
 
 def _annotation(node: fx.Node) -> Any:

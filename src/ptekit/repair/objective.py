@@ -39,7 +39,7 @@ class Objective:
         self._classes = dataset.reader.classes
         self._cases: list[tuple[Sample, Tensors]] = []
         with running(still_graph(self._method.rewritten).module) as run:
-            for sample in islice(dataset.from_the_end(), MOST_SAMPLES):
+            for sample in islice(dataset.for_tuning(), MOST_SAMPLES):
                 self._cases.append((sample, expected := run(sample.inputs)))
                 if (size := size + sum(x.nbytes for x in (*sample.inputs, *expected))) > _MOST_BYTES:
                     break

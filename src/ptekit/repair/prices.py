@@ -23,6 +23,8 @@ class Prices:
         self.in_float = frozenset(operations.numbers((*plan.keep_float, *plan.keep_on_cpu)))
         self._layers = {number: work(node) for number, node in self._nodes.items() if is_layer(node)}
         self._costs = {number: self._cost(number) for number in self._nodes}
+        self.whole = sum(work(node) + _STEPS_AN_ELEMENT * elements(node) for node in self._nodes.values())
+        """What the program costs with nothing widened."""
 
     def goes_to_float(self, number: int) -> bool:
         return self._widening is None or number in self._wide

@@ -20,6 +20,8 @@ MOST_ROUNDS = 12
 # Estimates add up only while the errors are small, so a round goes no further than this before measuring again.
 _MOST_CUT = 8
 _AIM = 0.85
+# Undoing a move takes a round of its own, so only the few dearest are tried, if they are this share of the program.
+_MOST_UNDONE, _DEAR_SHARE = 4, 0.02
 
 Move = frozenset[int]
 
@@ -30,15 +32,18 @@ class Widener:
         self.objective = Objective(maker, name, plan.precision, criteria)
         self.culprits: list[str] = []
         """The modules whose rounding cost most, when that was last estimated."""
+        self._dear: dict[Move, float] = {}
 
     def search(self, plan: Plan, *, tighten: bool = False, may_float: bool = True) -> Plan:
         """`tighten` says that this plan's file fell short, whatever the simulation finds."""
         aim, last = 1.0, (math.inf, plan)
+        self._dear.clear()
         for attempt in range(MOST_ROUNDS):
             excess = self.objective.excess(self._maker.graph(plan, self._name))
             self._maker.progress.show(f"Search: plan {attempt + 1} loses {excess:.2f} times what is aimed at")
             aim = min(aim, excess / 2) if tighten and not attempt else aim
             if excess <= aim:
+                plan = self._narrowed(plan, aim) if excess < _AIM * aim else plan
                 break
             if not may_float and excess > _AIM * last[0]:
                 return last[1]  # What is left is beyond the wider type, such as the rounding of weights.
@@ -51,6 +56,19 @@ class Widener:
         if self.objective.is_blind:
             prices = Prices(self._maker, self._name, plan)
             plan = self._cut(plan, prices, _MOST_CUT**2, prices.is_free)
+        return plan
+
+    def _narrowed(self, plan: Plan, aim: float) -> Plan:
+        """Estimates overshoot. Take back each of the dearest moves that measures as needless."""
+        has_middle_step = self._maker.target.widening(plan.precision) is not None
+        for move in sorted(self._dear, key=self._dear.__getitem__, reverse=True)[:_MOST_UNDONE]:
+            sources = self._maker.operations.sources(sorted(move))
+            floated = {kept.ref: kept.source for kept in plan.keep_float if kept.ref in sources}
+            trial = plan.without("widen", sources).without("keep_float", sources)
+            trial = trial.with_remedy("widen", floated if has_middle_step else {}, "accuracy")
+            self._maker.progress.show("Search: trying a narrower plan")
+            if self.objective.excess(self._maker.graph(trial, self._name)) <= _AIM * aim:
+                plan = trial
         return plan
 
     def _cut(self, plan: Plan, prices: Prices, factor: float, permits: Callable[[Move], bool]) -> Plan:
@@ -68,12 +86,14 @@ class Widener:
             if (best := next((move for move in ranked if permits(moved | move)), None)) is None:
                 break
             moved |= best
+            if (cost := prices.cost(best)) > _DEAR_SHARE * prices.whole:
+                self._dear[best] = cost
             needs = [(move - best, noise) for move, noise in needs if move - best]
         floated = sorted(filter(prices.goes_to_float, moved))
         sources = self._maker.operations.sources
         plan = plan.with_remedy("widen", sources(sorted(moved.difference(floated))), "accuracy")
         plan = plan.with_remedy("keep_float", leaving := sources(floated), "accuracy")
-        return plan.model_copy(update={"widen": tuple(kept for kept in plan.widen if kept.ref not in leaving)})
+        return plan.without("widen", leaving)
 
     def _blame(self, roundings: Sequence[Rounding]) -> None:
         shares: Counter[str] = Counter()

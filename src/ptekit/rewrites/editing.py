@@ -42,6 +42,21 @@ def constant_value(module: fx.GraphModule, node: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
+def owned_constant(module: fx.GraphModule, node: Any) -> Tensor | None:
+    """The same if it has one use, so that a changed copy would not add to the file."""
+    value = constant_value(module, node)
+    return value if value is not None and len(node.users) == 1 else None
+
+
+def scale_argument(node: fx.Node, position: int, factors: Tensor, *, axis: int) -> None:
+    """Multiply a constant argument along an axis, if the node has that argument."""
+    module = node.graph.owning_module
+    assert module is not None
+    if position < len(node.args) and (value := constant_value(module, node.args[position])) is not None:
+        scaled = (value.movedim(axis, -1) * factors).movedim(-1, axis).to(value.dtype)
+        node.update_arg(position, add_constant(module, scaled, node))
+
+
 def add_constant(module: fx.GraphModule, value: Tensor | fx.GraphModule, before: fx.Node) -> fx.Node:
     with module.graph.inserting_before(before):
         node = module.graph.create_node("get_attr", "pending", name=f"constant_{before.name}")

@@ -59,13 +59,13 @@ class Scoreboard:
             # If the float model is calibrated, its probability for a class is the chance that the class is right.
             self.estimated += probabilities(before).gather(1, picks).tolist()
 
-    def result(self, max_drop: float, tuned_on: int = 0) -> Accuracy | None:
-        """`tuned_on` counts the last calls, whose samples also served calibration and the search."""
+    def result(self, max_drop: float, unseen_calls: int = 0) -> Accuracy | None:
+        """`unseen_calls` counts the first ones, whose samples served neither calibration nor the search."""
         is_labelled = len(self.labelled) >= len(self.estimated)
         scores = torch.tensor(self.labelled if is_labelled else self.estimated, dtype=torch.float64)
         if not len(scores):
             return None
-        count = len(scores) * max(self.calls - tuned_on, 0) // self.calls if tuned_on else 0
+        count = len(scores) * unseen_calls // self.calls if unseen_calls < self.calls else 0
         unseen = self._accuracy(scores[:count], is_labelled, max_drop) if count >= FEW_SAMPLES else None
         return self._accuracy(scores, is_labelled, max_drop).model_copy(update={"unseen": unseen})
 

@@ -11,7 +11,6 @@ from itertools import takewhile
 from ptekit.data import Dataset
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
-from ptekit.quantize import CALIBRATION_SAMPLES
 from ptekit.report import CheckReport, OutputError
 from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import FEW_SAMPLES
@@ -30,14 +29,13 @@ class Judge:
         self._is_on_noise = dataset is not None and dataset.is_random
         self._has_data = has_data = dataset is not None and not dataset.is_random
         self._sqnr_db = (seen.on_data if has_data else seen.on_probes).sqnr_db()
+        if unseen := seen.unseen_calls:  # Ranges flatter the samples that set them.
+            self._sqnr_db = list(map(min, self._sqnr_db, seen.on_unseen.sqnr_db()))
         boards = (seen.scores, seen.simulated_scores) if has_data else ()
-        tuned_on = CALIBRATION_SAMPLES if subject.lowered_graph and subject.precision.needs_calibration else 0
-        self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop, tuned_on))]
+        self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop, unseen))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
-        if tuned_on and dataset and has_data and len(dataset.sources) <= tuned_on and not subject.captured.precision:
-            self._notes.append(
-                f"All the data also set the ranges, so new data may lose more. Give over {tuned_on} samples."
-            )
+        if has_data and subject.is_calibrated and not unseen:
+            self._notes.append("All the data also set the ranges, so new data may lose more. Give more samples.")
         if subject.target.evidence() is Evidence.NOT_RUN:
             self._notes.append(
                 f"To finish, take the saved files to a machine for {subject.target}, and run 'ptekit check' there."

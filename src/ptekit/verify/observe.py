@@ -50,6 +50,11 @@ class Subject:
     doubtful: Sequence[Setting] = ()
     """Sizes at which an assumption of the lowering is false."""
 
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether this export set ranges from the data."""
+        return bool(self.lowered_graph) and self.precision.needs_calibration and not self.captured.precision
+
 
 class Observations:
     """All three run the same calls in the same order, so that their states keep step."""
@@ -58,7 +63,9 @@ class Observations:
         self.subject, self._evidence = subject, subject.target.evidence()
         self._names = subject.captured.signature.output_names
         classes = dataset.reader.classes if dataset else None
-        self.on_probes, self.on_data = Meter(len(self._names)), Meter(len(self._names))
+        self.on_probes, self.on_data, self.on_unseen = (Meter(len(self._names)) for _ in range(3))
+        self.unseen_calls = dataset.unseen_calls if dataset and subject.is_calibrated else 0
+        """How many of the first samples had no part in setting the ranges, if any had."""
         self.scores = Scoreboard(subject.captured, classes, self._evidence)
         self.simulated_scores = Scoreboard(subject.captured, classes, Evidence.SIMULATED)
         self.trials: list[Trial] = []
@@ -136,7 +143,8 @@ class Observations:
             is_kept = index < min(samples, _SAMPLES_KEPT)
             if index < samples:
                 actual = self._try_file("a sample of the data", sample.inputs, expected, keep=is_kept)
-                self.on_data.add(expected, actual)
+                for meter in (self.on_data, self.on_unseen) if index < self.unseen_calls else (self.on_data,):
+                    meter.add(expected, actual)
                 self.scores.add(sample, expected, actual)
             if simulate:
                 self.simulated_scores.add(sample, expected, self.simulated[-1] if is_kept else simulate(sample.inputs))
