@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pickle import PickleBuffer
+from typing import Any, SupportsIndex
 
 FORWARD = "forward"
 WEIGHTS_SUFFIX = ".ptd"
@@ -17,3 +19,8 @@ class Binary:
     pte: bytes = field(default=b"", repr=False)
     ptd: bytes | None = field(default=None, repr=False)
     """The weights, where the back end keeps them in a file of their own."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """Let the bytes cross to and from the worker without a copy."""
+        files = (x if x is None or int(protocol) < 5 else PickleBuffer(x) for x in (self.pte, self.ptd))
+        return Binary, tuple(files)

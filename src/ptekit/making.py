@@ -97,7 +97,7 @@ class Maker:
         descriptions = {} if self.bare else self._descriptions(plan)
         options = replace(self.options_for(plan, graphs), constant_methods=descriptions, integer_io=integer_io)
         with self.progress.stage("Lower"):
-            archives = {name: serialize(graph) for name, graph in graphs.items()}
+            archives = serialize(graphs, self.target, options)
             if not self.target.partitions_without_sdk and self.target.missing_sdk():
                 return Made(plan, graphs, options, Lowered())
             try:

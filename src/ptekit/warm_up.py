@@ -39,6 +39,7 @@ def _follow_caller(environment: dict[str, str], path: list[str]) -> None:
 
 def _import_compiler(target: Target) -> None:
     target.start()
-    for module in ("executorch.exir", "ptekit.lowering.edge", *target.compiler_modules):
+    shortcuts = ["ptekit.upstream.shortcuts"] if target.takes_shortcuts else []
+    for module in ("executorch.exir", "ptekit.lowering.edge", *shortcuts, *target.compiler_modules):
         import_module(module)
     gc.collect()  # An earlier export's weights, held by cycles in its graphs.

@@ -12,6 +12,7 @@ from ptekit.binary import Binary
 from ptekit.errors import PtekitError, UnlowerableError, explained
 from ptekit.integer_io import IntegerIo
 from ptekit.lowering.compiler import Archives, compile_archives, try_archives
+from ptekit.lowering.listing import Listing
 from ptekit.report import Delegation
 from ptekit.runtime import host
 from ptekit.targets.base import Target
@@ -35,7 +36,16 @@ class Lowered:
     doubtful: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
 
 
-def serialize(graph: Graph) -> bytes:
+def serialize(graphs: Mapping[str, Graph], target: Target, options: LowerOptions) -> Archives:
+    """An ETRecord needs all that the stock lowering records."""
+    if target.takes_shortcuts and not options.etrecord:
+        listings = {name: own for name, graph in graphs.items() if (own := Listing.of(graph))}
+        if len(listings) == len(graphs):
+            return listings
+    return {name: _pt2(graph) for name, graph in graphs.items()}
+
+
+def _pt2(graph: Graph) -> bytes:
     archive = io.BytesIO()
     with explained("the graph cannot be serialized for the compiler"), serializing_rounding():
         program = graph.export()

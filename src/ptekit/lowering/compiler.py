@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.export import ExportedProgram
 
 from ptekit.binary import Binary
 from ptekit.errors import explained
+from ptekit.lowering.listing import Listing
 from ptekit.nodes import operator_name, origin
 from ptekit.runtime import stand_ins
 from ptekit.targets.base import Target
@@ -21,8 +23,8 @@ from ptekit.upstream.torch_internals import serializing_rounding
 
 ETRECORD_SUFFIX = ".etrecord"
 
-Archives = Mapping[str, bytes]
-"""Each method's serialized graph."""
+Archives = Mapping[str, "bytes | Listing"]
+"""Each method's graph: a listing, or a .pt2."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,11 @@ class Compiled:
 
 
 def compile_archives(archives: Archives, target: Target, options: LowerOptions) -> Compiled:
-    programs = _load(archives, target)
+    with _loaded(archives, target) as programs:
+        return _compile(programs, target, options)
+
+
+def _compile(programs: Mapping[str, ExportedProgram], target: Target, options: LowerOptions) -> Compiled:
     guards = {name: Guards(program, options.dynamic_axes.get(name, ())) for name, program in programs.items()}
     lowering = target.lower(programs, options)
     from ptekit.lowering.edge import to_executorch
@@ -66,15 +72,25 @@ def compile_archives(archives: Archives, target: Target, options: LowerOptions) 
 
 def try_archives(archives: Archives, target: Target, options: LowerOptions) -> None:
     """Go only as far as the vendor's compiler."""
-    target.lower(_load(archives, target), options)
+    with _loaded(archives, target) as programs:
+        target.lower(programs, options)
 
 
-def _load(archives: Archives, target: Target) -> dict[str, ExportedProgram]:
+@contextmanager
+def _loaded(archives: Archives, target: Target) -> Iterator[dict[str, ExportedProgram]]:
     target.start()
     import executorch.exir  # noqa: F401  It registers the quantized operators that the archive may hold.
 
-    with serializing_rounding():
-        return {name: torch.export.load(io.BytesIO(x)) for name, x in archives.items()}
+    with ExitStack() as stack:
+        listings = {name: x for name, x in archives.items() if isinstance(x, Listing)}
+        if listings:  # Another interpreter, with another ExecuTorch, is never sent one.
+            from ptekit.upstream.shortcuts import lifted
+
+            programs = stack.enter_context(lifted(listings))
+        else:
+            with serializing_rounding():
+                programs = {name: torch.export.load(io.BytesIO(x)) for name, x in archives.items()}  # type: ignore[arg-type]
+        yield programs
 
 
 def _delegates(lowering: Lowering) -> dict[str, bytes]:

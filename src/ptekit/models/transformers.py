@@ -29,6 +29,10 @@ def load(name: str, request: Request) -> Model:
     config = transformers.AutoConfig.from_pretrained(name, **_NO_HUB_CODE)
     module, missing = _module(name, config, request)
     notes: tuple[str, ...] = ()
+    if missing and type(module).__name__.endswith("ForMaskedLM") and _lacks_its_head(module, missing):
+        config.architectures = None  # An embedding model often keeps the name of the class that it was made from.
+        module, missing = _module(name, config, request)
+        notes = ("The checkpoint has no language-model head, so the file gives the encoder's outputs.",)
     if config.is_encoder_decoder and module.can_generate():
         module = module.get_encoder()
         notes = ("Only the encoder of this encoder-decoder model is in the file.",)
@@ -60,6 +64,10 @@ def _module(name: str, config: Any, request: Request) -> tuple[Any, dict[str, to
         return kind(config).float(), {}
     module, loading = kind.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
     return module, {key: x for key, x in module.named_parameters() if key in loading["missing_keys"]}
+
+
+def _lacks_its_head(module: Any, missing: dict[str, torch.Tensor]) -> bool:
+    return all(key in missing for key, _ in module.named_parameters() if not key.startswith(module.base_model_prefix))
 
 
 @torch.no_grad()

@@ -63,7 +63,7 @@ class Prober:
             graph = still_graph(self._graphs(plan, method))
             graph = graph if is_whole else _up_to(graph, last)
             options = replace(maker.options_for(plan, {FORWARD: graph}), etrecord=False, dump_delegates=False)
-            binary = lower({FORWARD: serialize(graph)}, maker.target, options).binary
+            binary = lower(serialize({FORWARD: graph}, maker.target, options), maker.target, options).binary
             return not self.runs or self._agrees(binary, graph, plan.precision, self._inputs(method))
         except PtekitError:
             return False

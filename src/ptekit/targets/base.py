@@ -68,6 +68,8 @@ class Target(ABC):
     """Whether a graph may hold a loop. Otherwise a recurrent layer over a dynamic length is unrolled."""
     has_methods: ClassVar[bool] = False
     """Whether a program can hold methods other than `forward`."""
+    takes_shortcuts: ClassVar[bool] = False
+    """Whether tests show that its lowering gives the same program under `upstream/shortcuts`."""
     takes_sdk_python: ClassVar[bool] = False
     partitions_without_sdk: ClassVar[bool] = False
     """Whether a dry run can still lower, up to the vendor's compiler."""

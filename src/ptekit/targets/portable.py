@@ -13,6 +13,7 @@ class Portable(Target):
     summary = "Any CPU, on ExecuTorch's own kernels: the smallest runtime, and slow"
     has_loops = True
     has_methods = True
+    takes_shortcuts = True
     check_samples = 16
 
     def precisions(self) -> Sequence[Precision]:

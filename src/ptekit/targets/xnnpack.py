@@ -27,6 +27,7 @@ class Xnnpack(Target):
     backend_id = "XnnpackBackend"
     has_loops = True
     has_methods = True
+    takes_shortcuts = True
     float_cost = 2.5
     compiler_modules = ("executorch.backends.xnnpack.partition.xnnpack_partitioner",)
 
@@ -74,7 +75,7 @@ class Xnnpack(Target):
                 program,
                 partitioner,
                 partitioner.withhold,
-                get_transform_passes([adjustments.infer_dynamic_size]),
+                get_transform_passes([adjustments.cast_numbers, adjustments.infer_dynamic_size]),
                 get_xnnpack_edge_compile_config(),
                 partial(Lowering, refusal=refusal),
             )

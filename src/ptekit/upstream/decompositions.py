@@ -58,11 +58,16 @@ def _at_the_example(value: Any) -> Any:
     return value
 
 
-def _traced(function: Callable[..., Any], values: Sequence[Any], table: Any) -> fx.GraphModule:
+def functional_trace(function: Callable[..., Any], values: Sequence[Any], table: Any) -> fx.GraphModule:
     with enable_python_dispatcher(), _ignore_backend_decomps():
         module = make_fx(function, table)(*values)
         if any(operator._schema.is_mutable for operator in _operators(module)):
             module = make_fx(torch.func.functionalize(module), table)(*values)
+    return module
+
+
+def _traced(function: Callable[..., Any], values: Sequence[Any], table: Any) -> fx.GraphModule:
+    module = functional_trace(function, values, table)
     for node in module.graph.nodes:
         if node.target in (aten.view.default, aten._unsafe_view.default):
             node.target = aten.reshape.default  # Valid whatever the strides.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from torch import Tensor, fx
 from torch._export.serde import serialize
 from torch._higher_order_ops.scan import scan_op
 from torch._library.custom_ops import OPDEFS
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 
 def largest(size: Any) -> int:
@@ -81,6 +83,32 @@ def may_mutate(node: fx.Node) -> bool:
     if isinstance(node.target, torch._ops.OpOverload):
         return bool(node.target._schema.is_mutable)
     return holds_a_graph(node)
+
+
+def is_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def is_plain(node: fx.Node) -> bool:
+    """Tell whether the node's result follows from its inputs' shapes, with no subgraph, state or foreign code."""
+    if node.op != "call_function":
+        return node.op in ("placeholder", "get_attr", "output")
+    if is_operator(node.target) and not _is_plain_operator(node.target):
+        return False
+    return not holds_a_graph(node) and not free_unbacked_symbols(_numbers(node.meta.get("val")))
+
+
+@cache
+def _is_plain_operator(operator: Any) -> bool:
+    is_known = operator.namespace in ("aten", "quantized_decomposed", "EDGE_DO_NOT_DECOMP")
+    return is_known and not operator._schema.is_mutable and torch.Tag.data_dependent_output not in operator.tags
+
+
+def _numbers(value: Any) -> list[Any]:
+    """Give the symbolic numbers in a node's value, or in its shape."""
+    if isinstance(value, list | tuple):
+        return [number for part in value for number in _numbers(part)]
+    return [x for x in getattr(value, "shape", [value]) if isinstance(x, torch.SymInt | torch.SymFloat | torch.SymBool)]
 
 
 def holds_a_graph(node: fx.Node) -> bool:

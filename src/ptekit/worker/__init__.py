@@ -21,6 +21,7 @@ from typing import Any, TypeVar, cast
 import ptekit
 from ptekit.errors import PtekitError
 from ptekit.worker import scratch
+from ptekit.worker.channel import Message, receive
 
 T = TypeVar("T")
 
@@ -80,11 +81,11 @@ class Worker:
     def begin(self, function: Callable[..., object], *args: Any) -> None:
         """Start `function(*args)` and return at once. Its result and its errors are dropped."""
         with self._lock, suppress(OSError):
-            self._socket.sendall(pickle.dumps((pickle.dumps((function, args)), False)))
+            Message.of((function, args)).send(self._socket)
 
     def call(self, what: str, function: Callable[..., T], *args: Any) -> T:
         """Return `function(*args)`. `what` names the work in an error, as in "lowering for xnnpack"."""
-        request = pickle.dumps((pickle.dumps((function, args)), True))
+        request = Message.of((function, args))
         seconds = _time_limit()
         with self._lock:
             try:
@@ -122,10 +123,10 @@ class Worker:
         if self._owner == os.getpid():
             scratch.remove(self._scratch)
 
-    def _exchange(self, request: bytes, seconds: float) -> tuple[Any, str | None]:
+    def _exchange(self, request: Message, seconds: float) -> tuple[Any, str | None]:
         deadline = time.monotonic() + seconds
         self._socket.settimeout(seconds)
-        self._socket.sendall(request)
+        request.send(self._socket, wants_reply=True)
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
             while not selector.select(0.2):
@@ -133,7 +134,7 @@ class Worker:
                     raise TimeoutError
                 if self.verbose:
                     self._read_log()
-        return cast(tuple[Any, str | None], pickle.load(self._replies))
+        return cast(tuple[Any, str | None], receive(self._replies)[0].value())
 
     def _cause_of_death(self) -> str:
         with suppress(subprocess.TimeoutExpired):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import faulthandler
 import gc
 import os
-import pickle
 import signal
 import socket
 import threading
@@ -15,6 +14,7 @@ from typing import Any
 
 from ptekit.errors import CompilerFaultError, PtekitError, describe
 from ptekit.worker import scratch
+from ptekit.worker.channel import Message, receive
 
 
 def serve(descriptor: int) -> None:
@@ -24,21 +24,21 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:
         while requests.peek(1):
-            _answer(channel, *pickle.load(requests))
+            _answer(channel, *receive(requests))
     scratch.remove(os.environ[scratch.VARIABLE])
 
 
-def _answer(channel: socket.socket, call: bytes, wants_reply: bool) -> None:
+def _answer(channel: socket.socket, call: Message, wants_reply: bool) -> None:
     reply: tuple[Any, str | None]
     try:
-        function, args = pickle.loads(call)
+        function, args = call.value()
         reply = function(*args), None
     except Exception as error:
         traceback.print_exc()
         is_fault = isinstance(error, CompilerFaultError) or not isinstance(error, PtekitError)
         reply = is_fault, describe(error)
     if wants_reply:
-        channel.sendall(pickle.dumps(reply))
+        Message.of(reply).send(channel)
 
 
 def _die_with_parent(parent: int) -> None:
