@@ -13,6 +13,7 @@ from ptekit.rewrites.batch_norm import fold_batch_norm
 from ptekit.rewrites.clamps import merge_clamps
 from ptekit.rewrites.constants import fold_constants
 from ptekit.rewrites.convolution import dense_convolution
+from ptekit.rewrites.depthwise import split_depthwise
 from ptekit.rewrites.duplicates import merge_duplicates
 from ptekit.rewrites.half import to_bfloat16, to_half
 from ptekit.rewrites.linear import matmul_to_linear
@@ -20,6 +21,8 @@ from ptekit.rewrites.no_ops import drop_no_ops
 from ptekit.rewrites.operators import runtime_operators
 from ptekit.rewrites.pointwise import linear_to_convolution
 from ptekit.rewrites.relu6 import hardtanh_to_relu6
+from ptekit.rewrites.rolls import roll_as_slices
+from ptekit.rewrites.selections import select_early
 from ptekit.rewrites.sizes import fixed_ranks, sizes_as_tensors
 from ptekit.rewrites.unfold import unfold_weights
 
@@ -40,8 +43,11 @@ REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
         merge_clamps,
         merge_duplicates,
         plain_attention,
+        roll_as_slices,
         runtime_operators,
+        select_early,
         sizes_as_tensors,
+        split_depthwise,
         to_bfloat16,
         to_half,
         unfold_weights,

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import Quantizer
 
 FOLDING = ("drop_no_ops", "fold_constants", "fold_batch_norm", "matmul_to_linear")
-COMMON_REWRITES = ("fixed_ranks", "sizes_as_tensors", "runtime_operators", *FOLDING, "merge_clamps")
+COMMON_REWRITES = ("fixed_ranks", "sizes_as_tensors", "runtime_operators", *FOLDING, "merge_clamps", "select_early")
 AFTER_ATTENTION = ("drop_no_ops", "merge_duplicates", "fold_constants")
 """Tidies what a rewrite of attention leaves, such as the same work on the mask in every layer."""
 SIXTEEN_BIT_STEPS = {

@@ -29,7 +29,7 @@ class Xnnpack(Target):
     has_methods = True
     takes_shortcuts = True
     float_cost = 2.5
-    compiler_modules = ("executorch.backends.xnnpack.partition.xnnpack_partitioner",)
+    compiler_modules = ("ptekit.upstream.xnnpack", "ptekit.lowering.forms")
 
     def precisions(self) -> Sequence[Precision]:
         return Precision.FP32, Precision.FP16, Precision.INT8, Precision.INT8_DYNAMIC
@@ -41,7 +41,13 @@ class Xnnpack(Target):
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
         attention = ("plain_attention", *AFTER_ATTENTION)
-        return (*COMMON_REWRITES, *attention, *(["to_half"] if precision is Precision.FP16 else []))
+        return (
+            *COMMON_REWRITES,
+            "roll_as_slices",
+            "split_depthwise",
+            *attention,
+            *(["to_half"] if precision is Precision.FP16 else []),
+        )
 
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
@@ -64,6 +70,7 @@ class Xnnpack(Target):
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
         from executorch.backends.xnnpack.utils.configs import get_transform_passes, get_xnnpack_edge_compile_config
 
+        from ptekit.lowering.forms import DelegableForms
         from ptekit.upstream import xnnpack as adjustments
         from ptekit.upstream.refusals import xnnpack_refusals
 
@@ -75,7 +82,7 @@ class Xnnpack(Target):
                 program,
                 partitioner,
                 partitioner.withhold,
-                get_transform_passes([adjustments.cast_numbers, adjustments.infer_dynamic_size]),
+                get_transform_passes([DelegableForms(options.on_cpu)]),
                 get_xnnpack_edge_compile_config(),
                 partial(Lowering, refusal=refusal),
             )

@@ -15,14 +15,11 @@ from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.config.generic_node_configs import MeanDimConfig, why
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir.backend.utils import is_shape_dynamic
-from executorch.exir.dialects._ops import ops as edge_ops
 from torch import fx
 from torch.export import ExportedProgram
-from torch.fx.passes.infra.pass_base import PassResult
 
 from ptekit.nodes import is_conversion, is_dequantize, operator_name
 
-_CASTS = ("aten::_to_copy", "dim_order_ops::_to_dim_order_copy")
 _BATCH_NORMS = {"aten::native_batch_norm", "aten::_native_batch_norm_legit_no_training"}
 # Each of these passes changes a partition only if it holds one of these operators.
 PASS_TRIGGERS = {
@@ -100,26 +97,3 @@ class SelectivePartitioner(XnnpackPartitioner):  # type: ignore[misc]
         rest = [member for member in group if member not in self._withheld]
         # A float layer can do without the activation that it would fuse. An integer one would lose its output's range.
         return rest if len(rest) == len(group) or not any(map(is_conversion, group)) else []
-
-
-def cast_numbers(module: fx.GraphModule) -> PassResult:
-    """A whole number, as in `x + 3`, becomes an integer tensor that each call would cast outside the delegate."""
-    for node in list(module.graph.nodes):
-        source = node.all_input_nodes[0] if operator_name(node) in _CASTS else None
-        number = getattr(source.meta["val"], "constant", None) if source and source.op == "placeholder" else None
-        if number is not None and number.ndim == 0 and all(user.op != "output" for user in node.users):
-            module.register_buffer(name := f"{node.name}_number", number.to(node.meta["val"].dtype))
-            with module.graph.inserting_before(node):
-                node.replace_all_uses_with(module.graph.get_attr(name), propagate_meta=True)
-    return PassResult(module, True)
-
-
-def infer_dynamic_size(module: fx.GraphModule) -> PassResult:
-    """Write a view's one dynamic size as -1. XNNPACK can infer a size, but its partitioner refuses a symbolic one."""
-    for node in module.graph.find_nodes(op="call_function", target=edge_ops.edge.aten.view_copy.default):
-        shape = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
-        if shape.count(-1) == 1 and 0 not in shape:
-            node.args = (node.args[0], shape)
-    module.graph.eliminate_dead_code()
-    module.recompile()
-    return PassResult(module, True)

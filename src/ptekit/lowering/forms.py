@@ -1,0 +1,98 @@
+"""Put edge operators into the forms that XNNPACK takes, so that they do not cut its partition."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from typing import Any
+
+import torch
+from executorch.exir.dialects._ops import ops
+from executorch.exir.pass_base import ExportPass
+from torch import fx
+from torch.fx.passes.infra.pass_base import PassResult
+
+from ptekit.nodes import is_conversion, operator_name, origin
+
+aten = ops.edge.aten
+
+_CASTS = ("aten::_to_copy", "dim_order_ops::_to_dim_order_copy")
+_RESHAPES = ("aten::squeeze_copy", "aten::unsqueeze_copy")
+_MOST_AXES = 6
+# A mean is a product with a row of this length, which XNNPACK pads to as many as 64 rows.
+_WIDEST_NORM = 8192
+
+
+class DelegableForms(ExportPass):  # type: ignore[misc]
+    def __init__(self, on_cpu: Container[int | None]) -> None:
+        super().__init__()
+        self._on_cpu = on_cpu
+
+    def call(self, graph_module: fx.GraphModule) -> PassResult:
+        for node in list(graph_module.graph.nodes):
+            name = operator_name(node)
+            with graph_module.graph.inserting_before(node):
+                if name in _CASTS:
+                    _cast_number(graph_module, node)
+                elif name == "aten::view_copy":
+                    node.args = (node.args[0], _inferable_shape(node) or node.args[1])
+                elif origin(node) in self._on_cpu or not _reads_floats(node):
+                    continue
+                elif name == "aten::native_layer_norm":
+                    _spell_out_norm(graph_module, node)
+                elif name in _RESHAPES and (shape := _inferable_shape(node)):
+                    node.target, node.args, node.kwargs = aten.view_copy.default, (node.args[0], shape), {}
+        graph_module.graph.eliminate_dead_code()
+        return super().call(graph_module)  # type: ignore[no-any-return]
+
+
+def _reads_floats(node: fx.Node) -> bool:
+    """Beside a conversion, the delegate would take the new operators for quantized ones."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    value = source.meta.get("val") if isinstance(source, fx.Node) and not is_conversion(source) else None
+    return isinstance(value, torch.Tensor) and value.dtype == torch.float32 and 0 < value.ndim < _MOST_AXES
+
+
+def _inferable_shape(node: fx.Node) -> list[int] | None:
+    """XNNPACK can infer one dynamic size, but its partitioner refuses a symbolic one."""
+    shape = [size if isinstance(size, int) else -1 for size in node.meta["val"].shape]
+    return shape if shape.count(-1) <= 1 and 0 not in shape else None
+
+
+def _cast_number(module: fx.GraphModule, node: fx.Node) -> None:
+    """A whole number, as in `x + 3`, becomes an integer tensor that each call would cast outside the delegate."""
+    source = node.all_input_nodes[0]
+    number = getattr(source.meta["val"], "constant", None) if source.op == "placeholder" else None
+    if number is not None and number.ndim == 0 and all(user.op != "output" for user in node.users):
+        node.replace_all_uses_with(_constant(module, node, number.to(node.meta["val"].dtype)))
+
+
+def _spell_out_norm(module: fx.GraphModule, node: fx.Node) -> None:
+    """The delegate has no norm and no quick mean of a row. This is faster than the CPU's kernel, and uses all cores."""
+    arguments: Any = node.args
+    x, (width, *others), gain, shift, eps = arguments
+    if others or not isinstance(width, int) or width > _WIDEST_NORM or any(user.args[1] for user in node.users):
+        return
+    if x.meta["val"].ndim < 2 or any(isinstance(size, int) and not size for size in x.meta["val"].shape):
+        return
+
+    def call(operator: Any, *args: Any) -> fx.Node:
+        new = module.graph.call_function(operator, args)
+        new.meta.update(node.meta, val=x.meta["val"])
+        return new
+
+    def mean(rows: fx.Node, plus: float) -> fx.Node:
+        constants = torch.full((1, width), 1 / width), torch.tensor([plus])
+        return call(aten.linear.default, rows, *(_constant(module, node, x) for x in constants))
+
+    centred = call(aten.sub.Tensor, x, mean(x, 0.0))
+    variance = mean(call(aten.mul.Tensor, centred, centred), eps)
+    result = call(aten.mul.Tensor, centred, call(aten.rsqrt.default, variance))
+    for operator, operand in ((aten.mul.Tensor, gain), (aten.add.Tensor, shift)):
+        result = result if operand is None else call(operator, result, operand)
+    for user in node.users:
+        user.replace_all_uses_with(result)
+
+
+def _constant(module: fx.GraphModule, node: fx.Node, value: torch.Tensor) -> fx.Node:
+    module.register_buffer(name := f"{node.name}_{len(module.graph.nodes)}", value)
+    return module.graph.get_attr(name)
