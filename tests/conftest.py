@@ -12,6 +12,7 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+os.environ["PTEKIT_CACHE_GB"] = "0"  # Each test does its own work, and leaves nothing in the user's cache.
 
 WORDS = ["the", "a", "film", "is", "was", "good", "bad", "great", "dull", "it", "and", "i", "of", "to", "in"]
 

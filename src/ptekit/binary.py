@@ -19,6 +19,12 @@ class Binary:
     pte: bytes = field(default=b"", repr=False)
     ptd: bytes | None = field(default=None, repr=False)
     """The weights, where the back end keeps them in a file of their own."""
+    receipt: tuple[str, bytes] | None = field(default=None, compare=False, repr=False)
+    """A ticket, and the bytes that the worker which compiled them may still have under it."""
+
+    @property
+    def ticket(self) -> str | None:
+        return self.receipt[0] if self.receipt and self.receipt[1] is self.pte else None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         """Let the bytes cross to and from the worker without a copy."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import io
 import logging
 import multiprocessing
@@ -44,6 +45,8 @@ def undisturbed_process(*, verbose: bool) -> Iterator[None]:
     with _turn, ExitStack() as stack, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         stack.enter_context(torch.inference_mode(False))  # Its tensors count no writes, and have no gradients.
         stack.enter_context(torch.no_grad())
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(100_000)  # Tracing makes millions of objects, nearly all of which stay alive.
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
         stack.callback(_restore_environment, dict(os.environ))

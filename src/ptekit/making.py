@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -36,7 +36,7 @@ from ptekit.targets.base import Target
 from ptekit.targets.flow import LowerOptions
 from ptekit.tensors import Tensors
 from ptekit.upstream.torch_internals import is_foreign
-from ptekit.verify.observe import Subject
+from ptekit.verify.subject import Subject
 from ptekit.worker import WorkerError
 
 if TYPE_CHECKING:
@@ -88,7 +88,8 @@ class Maker:
     _surveys: dict[str, Survey] = field(default_factory=dict)
     _latest: dict[str, tuple[Plan, Quantized]] = field(default_factory=dict)
 
-    def make(self, plan: Plan) -> Made:
+    def make(self, plan: Plan, meanwhile: Callable[[Made], None] = lambda made: None) -> Made:
+        """`meanwhile` is given all but the lowered program, while the worker makes that."""
         graphs, integer_io = self.graphs(plan), IntegerIo()
         if self.quantized_io:
             only = self.methods[FORWARD]
@@ -98,17 +99,18 @@ class Maker:
         options = replace(self.options_for(plan, graphs), constant_methods=descriptions, integer_io=integer_io)
         with self.progress.stage("Lower"):
             archives = serialize(graphs, self.target, options)
+            unlowered = Made(plan, graphs, options, Lowered())
             if not self.target.partitions_without_sdk and self.target.missing_sdk():
-                return Made(plan, graphs, options, Lowered())
+                return unlowered
             try:
-                lowered = lower(archives, self.target, options)
+                lowered = lower(archives, self.target, options, partial(meanwhile, unlowered))
             except WorkerError as error:
                 if not error.is_fault:
                     raise self._with_advice(error) from None
                 failure = error
             else:
                 require_delegation(lowered, self.target)
-                return Made(plan, graphs, options, lowered)
+                return replace(unlowered, lowered=lowered)
         for node in (node for graph in graphs.values() for node in graph.module.graph.nodes):
             if is_foreign(node) and not has_kernel(node):
                 raise no_kernel(operator_name(node), origin(node))

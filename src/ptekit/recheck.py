@@ -24,7 +24,7 @@ from ptekit.tensors import tensors_in
 from ptekit.verify import require_pass, verify
 from ptekit.verify.gates import Criteria
 from ptekit.verify.golden import check_golden
-from ptekit.verify.observe import Subject
+from ptekit.verify.subject import Subject
 from ptekit.warm_up import start_runtime
 
 

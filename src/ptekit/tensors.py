@@ -78,6 +78,12 @@ def stand_in(rng: np.random.Generator, shape: Sequence[int], dtype: torch.dtype)
     )
 
 
+def raw_bytes(x: Tensor) -> np.ndarray[Any, Any]:
+    """Without a copy. `numpy()` would forbid resizing the user's own storage from then on."""
+    flat = x.detach().resolve_conj().resolve_neg().contiguous()
+    return np.from_dlpack(flat.as_strided([flat.numel()], [1]).view(torch.uint8))
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

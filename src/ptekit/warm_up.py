@@ -43,3 +43,5 @@ def _import_compiler(target: Target) -> None:
     for module in ("executorch.exir", "ptekit.lowering.edge", *shortcuts, *target.compiler_modules):
         import_module(module)
     gc.collect()  # An earlier export's weights, held by cycles in its graphs.
+    if not gc.get_freeze_count():
+        gc.freeze()  # Later collections need not look at what the imports made.

@@ -72,6 +72,9 @@ def export(
     min_sqnr: MinSqnr = None,
     check_samples: CheckSamples = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Write the file without running it.")] = False,
+    no_cache: Annotated[
+        bool, typer.Option("--no-cache", help="Neither reuse an earlier export nor keep this one.")
+    ] = False,
     bare: Annotated[bool, typer.Option("--bare", help="Leave out preprocessing, labels and example inputs.")] = False,
     keep_on_cpu: Annotated[
         list[str] | None,
@@ -134,6 +137,7 @@ def export(
             max_drop=max_drop,
             min_sqnr=min_sqnr,
             bare=bare,
+            cache=not no_cache,
             verbose=verbose,
             progress=out,
         )

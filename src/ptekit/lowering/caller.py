@@ -22,7 +22,7 @@ from ptekit.warm_up import compiler_worker
 from ptekit.worker import WorkerError, shared_worker
 
 if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping, Sequence
+    from collections.abc import Callable, Collection, Mapping, Sequence
 
     from ptekit.capture.graph import Graph
 
@@ -34,6 +34,7 @@ class Lowered:
     companions: dict[str, bytes] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     doubtful: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
+    planned_bytes: int | None = None
 
 
 def serialize(graphs: Mapping[str, Graph], target: Target, options: LowerOptions) -> Archives:
@@ -54,15 +55,20 @@ def _pt2(graph: Graph) -> bytes:
     return archive.getvalue()
 
 
-def lower(archives: Archives, target: Target, options: LowerOptions) -> Lowered:
+def lower(
+    archives: Archives, target: Target, options: LowerOptions, meanwhile: Callable[[], None] = lambda: None
+) -> Lowered:
     with compiler_worker(target).spoilt_by_faults(target.faults_spoil_process) as worker:
-        compiled = worker.call(f"lowering for {target}", compile_archives, archives, target, options)
+        compiled = worker.call(
+            f"lowering for {target}", compile_archives, archives, target, options, meanwhile=meanwhile
+        )
     delegation = Delegation.model_validate(compiled.placement)
     # Asked of our own runtime, whichever ExecuTorch made the file.
     runtime = shared_worker() if target.sdk_python else worker
     if missing := sorted(compiled.kernels.keys() - runtime.call("listing the runtime's kernels", host.kernel_names)):
         raise no_kernel(missing[0].partition(".")[0], compiled.kernels[missing[0]])
-    return Lowered(compiled.binary, delegation, compiled.companions, compiled.notes, compiled.doubtful)
+    binary = replace(compiled.binary, receipt=(compiled.ticket, compiled.binary.pte))
+    return Lowered(binary, delegation, compiled.companions, compiled.notes, compiled.doubtful, compiled.planned_bytes)
 
 
 def no_kernel(operator: str, operation: int | None) -> UnlowerableError:

@@ -15,7 +15,7 @@ from ptekit.binary import Binary
 from ptekit.errors import explained
 from ptekit.lowering.listing import Listing
 from ptekit.nodes import operator_name, origin
-from ptekit.runtime import stand_ins
+from ptekit.runtime import latest
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Lowering, LowerOptions, Setting
 from ptekit.upstream.guards import Guards
@@ -37,9 +37,12 @@ class Compiled:
     notes: tuple[str, ...]
     doubtful: dict[str, list[Setting]]
     """For each method, sizes at which an assumption of the lowering is false."""
+    planned_bytes: int
+    ticket: str
 
 
 def compile_archives(archives: Archives, target: Target, options: LowerOptions) -> Compiled:
+    latest.forget()
     with _loaded(archives, target) as programs:
         return _compile(programs, target, options)
 
@@ -63,10 +66,10 @@ def _compile(programs: Mapping[str, ExportedProgram], target: Target, options: L
     nodes = [node for name in programs for node in program.exported_program(name).graph.nodes]
     firsts = {operator_name(node): origin(node) for node in reversed(nodes) if node.op == "call_function"}
     kernels = {f"{x.name}.{x.overload}".rstrip("."): firsts.get(x.name) for plan in plans for x in plan.operators}
-    stand_ins.keep(program.buffer, lowering.stand_in)
     doubtful = {name: own.doubtful() for name, own in guards.items()}
+    binary, planned = Binary(program.buffer, weights_file(program)), sum(sum(x.non_const_buffer_sizes) for x in plans)
     return Compiled(
-        Binary(program.buffer, weights_file(program)), places, kernels, companions, lowering.notes, doubtful
+        binary, places, kernels, companions, lowering.notes, doubtful, planned, latest.keep(binary, lowering.stand_in)
     )
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import fx, nn
 
 from ptekit.targets.flow import DynamicAxis
+from ptekit.tensors import raw_bytes
 from ptekit.upstream.torch_internals import is_operator, is_plain
 
 if TYPE_CHECKING:
@@ -38,9 +39,7 @@ class Weight(Input):
 
     @classmethod
     def of(cls, name: str, x: torch.Tensor) -> Weight:
-        # `numpy()` would forbid resizing the user's own storage from then on.
-        content = np.from_dlpack(x.detach().reshape(-1).contiguous().view(torch.uint8))
-        return cls(name, tuple(x.shape), x.dtype, content, isinstance(x, nn.Parameter))
+        return cls(name, tuple(x.shape), x.dtype, raw_bytes(x), isinstance(x, nn.Parameter))
 
     def tensor(self) -> torch.Tensor:
         if not self.content.size:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import fx
 
+from ptekit.checking import Checker
 from ptekit.errors import PtekitError, UnlowerableError
 from ptekit.making import Made, Maker
 from ptekit.nodes import source_line
@@ -25,13 +26,13 @@ _DESCRIPTIONS: dict[Remedy, str] = {
 }
 
 
-def make_right(maker: Maker, plan: Plan, check: Callable[[Made], Verdict]) -> tuple[Made, Verdict]:
+def make_right(maker: Maker, plan: Plan, check: Checker) -> tuple[Made, Verdict]:
     """A check that still fails is returned, and names the operation to blame if one was found."""
     notes: list[str] = []
     repaired: Counter[str] = Counter()
     while True:
         try:
-            made = maker.make(plan)
+            made = maker.make(plan, check.rehearse)
         except UnlowerableError as error:
             outcome: tuple[Made, Verdict] | UnlowerableError = error
         else:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
+from ptekit.checking import Checker
 from ptekit.making import Made, Maker
 from ptekit.nodes import origin
 from ptekit.plan import Plan
@@ -19,9 +19,7 @@ from ptekit.verify.gates import Criteria
 MOST_RETRIES = 2
 
 
-def make_accurate(
-    maker: Maker, plan: Plan, criteria: Criteria, check: Callable[[Made], Verdict]
-) -> tuple[Made, Verdict]:
+def make_accurate(maker: Maker, plan: Plan, criteria: Criteria, check: Checker) -> tuple[Made, Verdict]:
     made, verdict = _searched(maker, plan, criteria, check)
     if not verdict.report.failures or verdict.blames_back_end or not plan.precision.is_quantized or maker.quantizer:
         return made, verdict
@@ -35,7 +33,7 @@ def make_accurate(
     return (made, verdict) if retried[1].report.failures else retried
 
 
-def _searched(maker: Maker, plan: Plan, criteria: Criteria, check: Callable[[Made], Verdict]) -> tuple[Made, Verdict]:
+def _searched(maker: Maker, plan: Plan, criteria: Criteria, check: Checker) -> tuple[Made, Verdict]:
     names = [
         name for name, x in maker.methods.items() if maker.is_tunable(name) and x.dataset and not x.dataset.is_random
     ]

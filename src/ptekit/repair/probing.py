@@ -23,7 +23,7 @@ from ptekit.plan import Plan, Remedy
 from ptekit.precision import Precision
 from ptekit.runtime.session import Session
 from ptekit.tensors import Tensors, tensors_in
-from ptekit.verify.compare import Meter, mismatch
+from ptekit.verify.compare import are_close
 from ptekit.verify.gates import Criteria
 from ptekit.verify.noise import still_graph
 from ptekit.verify.probes import probes
@@ -73,14 +73,7 @@ class Prober:
         least -= _NARROW_MARGIN_DB if precision.is_narrow_float else 0
         target = self.maker.target
         with running(simulator(graph, precision, target)) as simulate, closing(Session(binary, target)) as session:
-            for inputs in cases:
-                expected, actual = simulate(inputs), session.run(inputs)
-                if mismatch("", expected, actual, [""] * len(expected)):
-                    return False
-                (meter := Meter(len(expected))).add(expected, actual)
-                if min(meter.sqnr_db()) < least:
-                    return False
-        return True
+            return all(are_close(simulate(inputs), session.run(inputs), least) for inputs in cases)
 
     def _inputs_of(self, name: str) -> list[Tensors]:
         method, most = self.maker.methods[name], self.maker.target.check_samples

@@ -21,7 +21,7 @@ MOST_ROUNDS = 12
 _MOST_CUT = 8
 _AIM = 0.85
 # Undoing a move takes a round of its own, so only the few dearest are tried, if they are this share of the program.
-_MOST_UNDONE, _DEAR_SHARE = 4, 0.02
+_MOST_UNDONE, _DEAR_SHARE = 4, 0.01
 
 Move = frozenset[int]
 

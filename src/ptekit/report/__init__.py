@@ -124,6 +124,8 @@ class Report(Schema):
     """None after a dry run without the vendor's compiler."""
     weights_bytes: int | None = None
     """The size of the .ptd, if the weights have a file of their own."""
+    planned_bytes: int | None = None
+    """The memory for activations and state that the runtime sets aside. Delegates have their own beside it."""
     inputs: tuple[str, ...]
     quantized_io: IntegerIo | None = None
     delegation: Delegation | None
@@ -131,6 +133,8 @@ class Report(Schema):
     check: CheckReport
     plan: Plan
     notes: tuple[str, ...]
+    cached: bool = False
+    """Whether an earlier export made and checked this program, from the same model, data and options."""
     seconds: dict[str, float]
     """The time that each stage took."""
 

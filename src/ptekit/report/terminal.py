@@ -51,8 +51,12 @@ def report_rows(report: Report, file: str | None = None, companions: Sequence[st
         sides = (("input", scales.inputs), ("output", scales.outputs))
         yield from _listed("Integers", [f"{side} {i}: {x}" for side, own in sides for i, x in own.items()])
     yield from _delegation_rows(report.delegation)
+    if report.planned_bytes is not None:
+        yield "Memory", f"{size_text(report.planned_bytes)} planned, beside the weights and what delegates allocate"
     yield from check_rows(report.check)
     yield from (("Note", note) for note in report.notes)
+    if report.cached:
+        yield "Note", "The program and its check are those of an identical, earlier export. --no-cache repeats them."
 
 
 def check_rows(check: CheckReport) -> Iterator[Row]:

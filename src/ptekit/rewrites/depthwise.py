@@ -27,7 +27,7 @@ def split_depthwise(module: fx.GraphModule) -> None:
             continue
         if height % 2 == 0 or top < height // 2 or dilation != [1, 1]:
             continue
-        parts = []
+        parts: list[fx.Node] = []
         for reach, step in _row_groups(height // 2, MOST_TAPS // width):
             rows = add_constant(module, weight[:, :, height // 2 - reach : height // 2 + reach + 1 : step], node)
             settings = own["stride"], [top - height // 2 + reach, side], [step, 1], channels

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import statistics
 import time
@@ -11,16 +12,17 @@ from typing import Any
 import torch
 
 from ptekit.binary import FORWARD, Binary
+from ptekit.errors import PtekitError
 from ptekit.integer_io import METHOD_PATTERN, IntegerIo
 from ptekit.report import Latency
-from ptekit.runtime import stand_ins
+from ptekit.runtime import latest
 from ptekit.signature import TensorSpec
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Forward
 from ptekit.tensors import pack, unpack
 from ptekit.upstream.runtime import stock_runtime, thread_count
 
-_TIMING_SECONDS = 1.0
+_TIMING_SECONDS = 0.15
 _MOST_TIMED_RUNS = 30
 
 _programs: dict[int, Forward] = {}
@@ -28,7 +30,22 @@ _programs: dict[int, Forward] = {}
 
 def open_program(handle: int, target: Target, binary: Binary, method: str) -> None:
     target.start()
-    _programs[handle] = target.open(binary, method) if target.evidence().is_of_the_file else stand_ins.take(binary.pte)
+    if not target.evidence().is_of_the_file:
+        raise PtekitError("what went into the vendor's compiler is no longer at hand. Export again.")
+    _programs[handle] = target.open(binary, method)
+
+
+def open_latest(handle: int, target: Target, ticket: str, method: str) -> bool:
+    """Tell whether the program was still here."""
+    if (kept := latest.take(ticket)) is None:
+        return False
+    binary, stand_in = kept
+    if stand_in and not target.evidence().is_of_the_file:
+        _programs[handle] = stand_in
+    else:
+        gc.collect()  # The compiler's copies of the weights are held by cycles.
+        open_program(handle, target, binary, method)
+    return True
 
 
 def close_programs(handles: Sequence[int]) -> None:

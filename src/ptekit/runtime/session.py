@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections import deque
+from functools import partial
 
 from ptekit.binary import FORWARD, Binary
 from ptekit.errors import PtekitError
@@ -46,7 +47,9 @@ class Session:
     def _open(self) -> Worker:
         worker = shared_worker()
         _close_abandoned(worker)
-        worker.call("loading the program", host.open_program, self._handle, self._target, self._binary, self._method)
+        load, ticket = partial(worker.call, "loading the program"), self._binary.ticket
+        if not ticket or not load(host.open_latest, self._handle, self._target, ticket, self._method):
+            load(host.open_program, self._handle, self._target, self._binary, self._method)
         return worker
 
 

@@ -129,6 +129,10 @@ class Target(ABC):
         """Say how to get the vendor's compiler, if it is missing and a dry run can do without it. Must be quick."""
         return None
 
+    def tools(self) -> str | None:
+        """Identify what makes and runs its files, beyond Python packages. With None, its exports are never cached."""
+        return None
+
     def evidence(self) -> Evidence:
         """Say how a file can be tried on this host. Below EMULATED, `open` is not called."""
         return Evidence.RAN

@@ -55,6 +55,9 @@ class Neuropilot(Target):
             )
         return None
 
+    def tools(self) -> str | None:
+        return None if self.sdk_python else ""
+
     def evidence(self) -> Evidence:
         return Evidence.SIMULATED
 

@@ -52,6 +52,9 @@ class Neutron(Target):
     def evidence(self) -> Evidence:
         return Evidence.INTERMEDIATE_CHECKED
 
+    def tools(self) -> str | None:
+        return ""
+
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return (*COMMON_REWRITES, "bounded_attention", *AFTER_ATTENTION)
 

@@ -22,5 +22,8 @@ class Portable(Target):
     def fastest_first(self, *, is_mostly_linear: bool) -> Sequence[Precision]:
         return (Precision.FP32,)
 
+    def tools(self) -> str | None:
+        return ""
+
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return (*COMMON_REWRITES, "merge_duplicates", *(["to_half"] if precision is Precision.FP16 else []))

@@ -50,6 +50,7 @@ class Qnn(Target):
     rounding_margin_db = 10.0
     agreement_db = 30.0  # As for fp16. The NPU approximates at 16 bits too: sound deep networks reach about 41.
     check_samples = 8
+    takes_shortcuts = True
 
     @classmethod
     def chips(cls) -> Sequence[str]:
@@ -73,6 +74,10 @@ class Qnn(Target):
         if not (folder / "libQnnHtp.so").exists():
             return f"{folder} has no libQnnHtp.so. Point QNN_SDK_ROOT at Qualcomm's SDK, or unset it."
         return None
+
+    def tools(self) -> str | None:
+        libraries = sorted(folder.glob("*.so")) if (folder := _library_folder()) else []
+        return repr([(path, path.stat().st_size, path.stat().st_mtime_ns) for path in libraries])
 
     def evidence(self) -> Evidence:
         return Evidence.EMULATED

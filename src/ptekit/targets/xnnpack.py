@@ -39,6 +39,9 @@ class Xnnpack(Target):
         integers = Precision.INT8_DYNAMIC, Precision.INT8
         return (*(integers if is_mostly_linear else integers[1:]), Precision.FP32)
 
+    def tools(self) -> str | None:
+        return ""
+
     def rewrites(self, precision: Precision) -> Sequence[str]:
         attention = ("plain_attention", *AFTER_ATTENTION)
         return (

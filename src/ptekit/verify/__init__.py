@@ -11,7 +11,9 @@ from ptekit.progress import Progress
 from ptekit.report import CheckReport
 from ptekit.verify.gates import Criteria
 from ptekit.verify.judge import Judge
-from ptekit.verify.observe import Observations, Subject
+from ptekit.verify.observe import Observations
+from ptekit.verify.rehearsal import Rehearsal
+from ptekit.verify.subject import Subject
 
 _MOST_FAILURES_SHOWN = 4
 
@@ -25,13 +27,17 @@ class Verdict:
 
 
 def verify(
-    subjects: Sequence[Subject], datasets: Mapping[str, Dataset], criteria: Criteria, progress: Progress
+    subjects: Sequence[Subject],
+    datasets: Mapping[str, Dataset],
+    criteria: Criteria,
+    progress: Progress,
+    rehearsals: Mapping[str, Rehearsal] = {},
 ) -> Verdict:
     reports, seen, is_wrong = {}, [], False
     for subject in subjects:
-        dataset = datasets.get(subject.method)
+        dataset, samples = datasets.get(subject.method), criteria.samples or subject.target.check_samples
         try:
-            seen.append(Observations(subject, dataset, criteria.samples or subject.target.check_samples, progress))
+            seen.append(Observations(subject, dataset, samples, progress, rehearsals.get(subject.method)))
         except CheckError as error:
             assert error.check is not None
             reports[subject.method], is_wrong = error.check, True

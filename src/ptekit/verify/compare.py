@@ -76,6 +76,13 @@ def mismatch(name: str, expected: Tensors, actual: Tensors, outputs: Sequence[st
     return None
 
 
+def are_close(expected: Tensors, actual: Tensors, least_db: float) -> bool:
+    if mismatch("", expected, actual, [""] * len(expected)):
+        return False
+    (meter := Meter(len(expected))).add(expected, actual)
+    return min(meter.sqnr_db()) >= least_db
+
+
 def faults(trials: Sequence[Trial], outputs: Sequence[str], gate: Gate) -> list[str]:
     """Judge each output on each input and channel by channel, and describe the first fault of each."""
     found = (next(_output_faults(trials, index, name, gate), None) for index, name in enumerate(outputs))

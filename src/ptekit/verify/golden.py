@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,15 +14,18 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ptekit.binary import FORWARD
+from ptekit.capture import Captured
+from ptekit.capture.flat import FlatModule
 from ptekit.errors import PtekitError, explained
 from ptekit.evidence import Evidence
+from ptekit.isolation import running
 from ptekit.precision import Precision
 from ptekit.report import CheckReport, OutputError
 from ptekit.runtime.loaded import LoadedProgram
 from ptekit.runtime.method import LoadedMethod
 from ptekit.schema import Schema
 from ptekit.tensors import fresh_copies
-from ptekit.verify.compare import Meter, Trial, faults, mismatch
+from ptekit.verify.compare import Meter, Trial, are_close, faults, mismatch
 from ptekit.verify.gates import Criteria, float_gate, golden_gate
 from ptekit.verify.noise import still_binary
 from ptekit.verify.observe import Observations
@@ -30,6 +34,7 @@ from ptekit.verify.rounding import with_rounding_loss
 _MOST_BYTES = 32 << 20
 _MOST_BYTES_PENDING = 512 << 20  # These cases are the file's only check.
 _INDEX = "ptekit"
+_MOST_REPEATED, _SAME_DB = 5, 90
 
 
 class _Index(Schema):
@@ -50,7 +55,7 @@ def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
     indexes, digest = {}, hashlib.sha256(seen[0].subject.binary.pte).hexdigest()
     for own in seen:
         subject = own.subject
-        prefix = "" if subject.method == FORWARD else f"{subject.method}/"
+        prefix = _prefix(subject.method)
         is_pending = subject.target.evidence() is Evidence.NOT_RUN and not subject.precision.is_quantized
         room = _MOST_BYTES_PENDING if is_pending else _MOST_BYTES
         trials = _leading(own.trials[: own.probe_count], room // len(seen))
@@ -70,6 +75,30 @@ def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
             is_random=own.is_random,
         ).model_dump_json()
     return safetensors.torch.save(tensors, indexes)
+
+
+def _prefix(method: str) -> str:
+    return "" if method == FORWARD else f"{method}/"
+
+
+def eager_still_gives(golden: bytes, methods: Mapping[str, Captured]) -> bool:
+    """Tell whether the model does as it did in these cases. Its Python may change in ways that no graph shows."""
+    tensors = safetensors.torch.load(golden)
+    for method, captured in methods.items():
+        counts = {"input": len(captured.graph.example), "eager": len(captured.signature.output_names)}
+        with running(FlatModule(captured.model), copy_weights=True) as eager:
+            for case in takewhile(
+                lambda case: f"{case}/eager/0" in tensors, (f"{_prefix(method)}{n}" for n in range(_MOST_REPEATED))
+            ):
+                inputs, expected = (
+                    tuple(tensors[f"{case}/{kind}/{i}"] for i in range(n)) for kind, n in counts.items()
+                )
+                try:
+                    if not are_close(expected, eager(inputs), _SAME_DB):
+                        return False
+                except Exception:
+                    return False
+    return True
 
 
 def _leading(trials: Sequence[Trial], most_bytes: int) -> Sequence[Trial]:

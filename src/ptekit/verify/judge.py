@@ -16,8 +16,9 @@ from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import FEW_SAMPLES
 from ptekit.verify.compare import Meter, Trial, faults, lost_channels, powers
 from ptekit.verify.gates import CHANNEL_ALLOWANCE_DB, MOST_LOST_SHARE, Criteria, float_gate, simulation_gate
-from ptekit.verify.observe import Observations, Subject
+from ptekit.verify.observe import Observations
 from ptekit.verify.rounding import with_rounding_loss
+from ptekit.verify.subject import Subject
 
 _TINY = 1e-5
 
@@ -92,7 +93,7 @@ class Judge:
                 yield from self._channel_failures()
 
     def _simulation_failures(self) -> Iterator[str]:
-        trials = list(map(against_the_nearer, self._seen.trials, self._seen.simulated))
+        trials = [against_the_nearer(*pair) for pair in self._seen.simulated]
         if found := faults(trials, self._names, simulation_gate(self._subject.target)):
             yield (
                 f"Against the simulated quantized graph, {'; '.join(found[:3])}.\n"
@@ -161,7 +162,7 @@ class Judge:
 
     def _sqnr_against_simulation(self) -> Sequence[float | None]:
         meter = Meter(len(self._names))
-        for trial, simulated in zip(self._seen.trials, self._seen.simulated, strict=False):
+        for trial, simulated in self._seen.simulated:
             meter.add(simulated, trial.actual)
         return (
             meter.sqnr_db()

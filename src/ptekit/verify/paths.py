@@ -15,7 +15,7 @@ from ptekit.isolation import Runner, running
 from ptekit.python_state import snapshot
 from ptekit.tensors import Tensors
 from ptekit.upstream.guards import spread
-from ptekit.verify.compare import Meter, mismatch
+from ptekit.verify.compare import are_close
 from ptekit.verify.probes import valid_case
 
 # Two paths that mean the same, such as one with a mask that hides nothing, differ only by rounding.
@@ -82,8 +82,5 @@ def _agree(eager: Runner, graph: Runner, inputs: Tensors) -> bool:
     except Exception:
         return True
     with suppress(Exception):
-        actual = graph(inputs)
-        if not mismatch("", expected, actual, [""] * len(expected)):
-            (meter := Meter(len(expected))).add(expected, actual)
-            return min(meter.sqnr_db()) >= _SAME_DB
+        return are_close(expected, graph(inputs), _SAME_DB)
     return False

@@ -42,6 +42,15 @@ def probes(
     yield "the example, called again", example, eager(example)
 
 
+def stand_ins_for_data(captured: Captured, eager: Runner, count: int) -> Iterator[tuple[str, Tensors, Tensors]]:
+    """More fresh inputs, of the example's sizes."""
+    rng, shapes = np.random.default_rng(4), [x.shape for x in captured.graph.example]
+    for number in range(count):
+        must_be_finite = [True] * len(captured.signature.output_names)
+        if case := _first_valid(captured, eager, rng, shapes, list(Daring)[number % 2 :], must_be_finite):
+            yield _name(shapes), *case
+
+
 def random_inputs(captured: Captured, eager: Runner, rng: np.random.Generator) -> Tensors:
     """Make up one input that the model takes, with sizes anywhere within bounds."""
     example, specs = captured.graph.example, captured.signature.inputs

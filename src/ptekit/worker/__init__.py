@@ -83,13 +83,18 @@ class Worker:
         with self._lock, suppress(OSError):
             Message.of((function, args)).send(self._socket)
 
-    def call(self, what: str, function: Callable[..., T], *args: Any) -> T:
-        """Return `function(*args)`. `what` names the work in an error, as in "lowering for xnnpack"."""
+    def call(
+        self, what: str, function: Callable[..., T], *args: Any, meanwhile: Callable[[], None] = lambda: None
+    ) -> T:
+        """Return `function(*args)`. `what` names the work in an error, as in "lowering for xnnpack".
+
+        `meanwhile` runs here while the worker is busy, and so must not call it.
+        """
         request = Message.of((function, args))
         seconds = _time_limit()
         with self._lock:
             try:
-                value, failure = self._exchange(request, seconds)
+                value, failure = self._exchange(request, seconds, meanwhile)
             except TimeoutError:
                 self.stop()
                 advice = f"To allow more, set {TIME_LIMIT_VARIABLE} to a number of seconds."
@@ -123,10 +128,11 @@ class Worker:
         if self._owner == os.getpid():
             scratch.remove(self._scratch)
 
-    def _exchange(self, request: Message, seconds: float) -> tuple[Any, str | None]:
+    def _exchange(self, request: Message, seconds: float, meanwhile: Callable[[], None]) -> tuple[Any, str | None]:
         deadline = time.monotonic() + seconds
         self._socket.settimeout(seconds)
         request.send(self._socket, wants_reply=True)
+        meanwhile()
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
             while not selector.select(0.2):

@@ -32,7 +32,7 @@ def decomposing_by_node(calls: FakeCalls) -> AbstractContextManager[Any]:
                 return _Decomposer(decomp_table, calls).run(self)
             except UnusualError:
                 pass
-        return stock(self, decomp_table, **options)  # type: ignore[arg-type]
+        return stock(self, decomp_table, **options)
 
     return patch.object(ExportedProgram, "run_decompositions", run_decompositions)
 

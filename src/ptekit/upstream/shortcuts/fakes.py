@@ -26,16 +26,16 @@ def short_name(operator: Any) -> str | None:
     return operator.overloadpacket.__name__ if isinstance(operator, torch._ops.OpOverload) else None
 
 
-def kind_of(value: Any) -> Hashable:
+def kind_of(value: Any) -> Any:
     """Give all that an operator's fake result can depend on."""
     if (kind := type(value)) in _LITERALS:
         return kind, value
-    if isinstance(value, torch.Tensor):
+    if issubclass(kind, torch.Tensor):
         if kind is not FakeTensor or value.constant is not None:
             return kind, value.dtype, value.shape, value.stride(), value.requires_grad
         sizes = (*value.shape, *value.stride(), value.storage_offset())
         if value._has_symbolic_sizes_strides:
-            sizes = tuple(size if type(size) is int else size.node.expr for size in sizes)  # type: ignore[attr-defined]
+            sizes = tuple(size if type(size) is int else size.node.expr for size in sizes)
         return value.fake_mode, value.dtype, sizes, value.requires_grad
     if kind in _SYMBOLIC:
         return value.node.shape_env, value.node.expr

@@ -1,0 +1,37 @@
+"""The check of an export's programs, of which there may be several attempts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from ptekit.data import Dataset
+from ptekit.evidence import Evidence
+from ptekit.making import Made, Maker
+from ptekit.report import CheckReport
+from ptekit.verify import Verdict, verify
+from ptekit.verify.gates import Criteria
+from ptekit.verify.rehearsal import Rehearsal, rehearse
+
+
+@dataclass(frozen=True)
+class Checker:
+    maker: Maker
+    datasets: Mapping[str, Dataset]
+    criteria: Criteria
+    is_on: bool
+    _rehearsals: dict[str, Rehearsal | None] = field(default_factory=dict)
+
+    def rehearse(self, made: Made) -> None:
+        """For a program that is still being lowered."""
+        samples = self.criteria.samples or self.maker.target.check_samples
+        for name in self.maker.methods if self.is_on else ():
+            self._rehearsals[name] = rehearse(self.maker.subject(made, name), samples, name in self.datasets)
+
+    def __call__(self, made: Made) -> Verdict:
+        if not self.is_on:
+            return Verdict(CheckReport(evidence=Evidence.NOT_RUN))
+        subjects = [self.maker.subject(made, name) for name in self.maker.methods]
+        ready = {x.method: own for x in subjects if (own := self._rehearsals.pop(x.method, None)) and own.is_for(x)}
+        with self.maker.progress.stage("Check"):
+            return verify(subjects, self.datasets, self.criteria, self.maker.progress, ready)
