@@ -3,12 +3,11 @@
 import argparse
 import logging
 import statistics
-import time
 import warnings
 from pathlib import Path
 
 import torch
-from contenders import on_executorch, stock_bytes
+from contenders import milliseconds, on_executorch, stock_bytes
 from workloads import FirstOutput
 
 import ptekit
@@ -29,17 +28,6 @@ MODELS = [
 ]
 
 
-def milliseconds(runners, inputs, seconds=4):
-    """In turns, so that a noisy neighbour slows all alike."""
-    times, end = {name: [] for name in runners}, time.perf_counter() + seconds
-    while time.perf_counter() < end or len(times["stock"]) < 9:
-        for name, run in runners.items():
-            start = time.perf_counter()
-            run(inputs)
-            times[name].append(time.perf_counter() - start)
-    return {name: 1e3 * statistics.median(own) for name, own in times.items()}
-
-
 def losses(expected, actual, labels):
     """In points: by the labels, by the report's estimate without them, and by the search's smooth estimate."""
     picks = torch.stack([expected.argmax(1), actual.argmax(1)], 1)
@@ -52,13 +40,13 @@ def compare(name, data):
     captured, module = capture(model), FirstOutput(model.module, list(model.kwargs)).eval()
     pattern = "sentences/{}.tsv" if model.preprocess.medium == "text" else "photos/{}"
     tune, test = (data / pattern.format(part) for part in ("tune", "test"))
-    program = ptekit.export(model, precision="int8", data=tune)
+    program = ptekit.export(model, precision="int8", data=tune, cache=False)
     files = {
         "stock": stock_bytes(module, list(calibration_inputs(captured.graph, open_data(tune, captured))), "int8"),
         "ptekit": program.buffer,
-        "fp32": ptekit.export(model, check=False).buffer,
+        "fp32": ptekit.export(model, check=False, cache=False).buffer,
     }
-    runners = {flow: on_executorch(pte)[1] for flow, pte in files.items()}
+    runners = {flow: on_executorch(pte) for flow, pte in files.items()}
     scores, labels = {"eager": [], "stock": [], "ptekit": []}, []
     for sample in open_data(test, captured):
         labels += sample.labels

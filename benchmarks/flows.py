@@ -51,7 +51,7 @@ def stock(module, args, target):
 
 
 def ours(module, args, target):
-    return ptekit.export(module, args, target=target).buffer
+    return ptekit.export(module, args, target=target, cache=False).buffer
 
 
 def execute(pte, inputs, target):

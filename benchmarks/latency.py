@@ -1,34 +1,37 @@
-"""Time stock ExecuTorch, ptekit and ONNX Runtime in turns, in one run, and print each one's error against eager."""
+"""Export with stock ExecuTorch, ptekit and ONNX Runtime, and time the three files in turns, in one run."""
 
 import argparse
+import gc
 import logging
+import os
 import statistics
 import time
 import warnings
 from collections import defaultdict
 
 import torch
-from contenders import CONTENDERS
-from workloads import MODELS, load_workload, sqnr_db
+from contenders import CONTENDERS, milliseconds, planned_bytes
+from workloads import MODELS, Workload, load_workload, sqnr_db
+
+CORES = len(os.sched_getaffinity(0))
 
 
-def compare(workload, precision, rounds):
-    """Return each contender's export seconds, size, milliseconds and SQNR."""
+def compare(workload, precision):
     expected = torch.cat([workload.module(*inputs) for inputs in workload.samples])
-    results, runners = {}, {}
-    for name, build in CONTENDERS.items():
+    results, files = defaultdict(dict), {}
+    for name, (export, _) in CONTENDERS.items():
+        gc.collect()
         start = time.perf_counter()
-        size, runners[name] = build(workload, precision)
-        results[name] = {"export": time.perf_counter() - start, "size": size}
-        results[name]["sqnr"] = sqnr_db(expected, torch.cat([runners[name](inputs) for inputs in workload.samples]))
-    seconds = defaultdict(list)
-    # In turns, so that a noisy neighbour slows all alike.
-    for _ in range(rounds):
-        for name, run in runners.items():
-            start = time.perf_counter()
-            run(workload.samples[0])
-            seconds[name].append(time.perf_counter() - start)
-    return {name: {**result, "ms": 1e3 * statistics.median(seconds[name])} for name, result in results.items()}
+        files[name] = export(workload, precision)
+        results[name] = {"export": time.perf_counter() - start, "mb": len(files[name]) / 1e6}
+        results[name]["planned"] = "" if name == "ONNX Runtime" else f"{planned_bytes(files[name]) / 1e6:.2f}"
+    for column, threads in (("one", 1), ("all", CORES)):
+        runners = {name: load(files[name], threads) for name, (_, load) in CONTENDERS.items()}
+        for name, ms in milliseconds(runners, workload.samples[0], pause=0.1 * (threads > 1)).items():
+            results[name][column] = ms
+    for name, run in runners.items():
+        results[name]["sqnr"] = sqnr_db(expected, torch.cat([run(inputs).clone() for inputs in workload.samples]))
+    return results
 
 
 @torch.no_grad()
@@ -37,27 +40,26 @@ def main():
     parser.add_argument("models", nargs="*", default=list(MODELS), help="names as for ptekit export")
     parser.add_argument("--data", help="a folder with photos, recordings and .tsv sentences; default: made-up inputs")
     parser.add_argument("--precision", action="append", choices=["fp32", "int8-dynamic"], help="default: both")
-    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    print("| Model | Precision | Flow | ms | Speed against stock | SQNR dB | MB | Export s |")
-    print("|---|---|---|---|---|---|---|---|")
+    for export, _ in CONTENDERS.values():  # So that no time includes imports.
+        export(Workload("", torch.nn.Linear(4, 4), [(torch.randn(1, 2, 4),)]), "int8-dynamic")
+    print(f"| Model | Precision | Flow | ms, 1 thread | ms, {CORES} threads | SQNR dB | MB | Planned MB | Export s |")
+    print("|---|---|---|---|---|---|---|---|---|")
     gains = defaultdict(list)
     for name in options.models:
         workload = load_workload(name, options.data)
         for precision in options.precision or ["fp32", "int8-dynamic"]:
-            results = compare(workload, precision, options.rounds)
-            for flow, result in results.items():
-                gain = results["stock"]["ms"] / result["ms"]
-                gains[precision, flow].append(gain)
-                figures = "{ms:.1f} | {gain:.2f}x | {sqnr:.1f} | {mb:.0f} | {export:.0f}"
-                cells = figures.format(**result, gain=gain, mb=result["size"] / 1e6)
+            for flow, own in (results := compare(workload, precision)).items():
+                cells = "{one:.2f} | {all:.2f} | {sqnr:.1f} | {mb:.0f} | {planned} | {export:.1f}".format(**own)
                 print(f"| {name} | {precision} | {flow} | {cells} |", flush=True)
-    print()
+                gains[precision, flow].append([results["stock"][key] / own[key] for key in ("one", "all", "export")])
+    print("\nSpeed against stock, as geometric means:")
     for (precision, flow), ratios in gains.items():
         if flow != "stock":
-            print(f"{precision}, {flow}: {statistics.geometric_mean(ratios):.2f}x stock (geometric mean)")
+            one, every, export = map(statistics.geometric_mean, zip(*ratios, strict=True))
+            print(f"{precision}, {flow}: {one:.2f}x on 1 thread, {every:.2f}x on {CORES}; export {export:.2f}x")
 
 
 if __name__ == "__main__":

@@ -63,7 +63,9 @@ def main():
     Qnn(CHIP).start()
     logging.disable(logging.WARNING)
 
-    program = ptekit.export(options.model, target=f"qnn:{CHIP}", precision=options.dtype, data=options.tune)
+    program = ptekit.export(
+        options.model, target=f"qnn:{CHIP}", precision=options.dtype, data=options.tune, cache=False
+    )
     seconds = program.report.seconds
     own_seconds = sum(seconds.values()) - seconds["Load"] - seconds["Check"]
 

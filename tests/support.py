@@ -18,6 +18,7 @@ from ptekit.evidence import Evidence
 from ptekit.preprocess import ImageRecipe
 from ptekit.targets import find_target
 from ptekit.targets.cuda import Cuda
+from ptekit.targets.qnn import Qnn
 from ptekit.targets.xnnpack import Xnnpack
 from ptekit.upstream.runtime import stock_runtime
 
@@ -247,3 +248,22 @@ class CannotRunHere(Xnnpack):
 
     def open(self, binary, method):
         raise AssertionError("this target's files do not run on the host")
+
+
+class Unnumbered(Xnnpack):
+    """Debug handles differ with the way of lowering, and mean nothing without an ETRecord."""
+
+    def lower(self, programs, options):
+        from executorch.exir.passes import DebugHandleGeneratorPass
+        from torch.fx.passes.infra.pass_base import PassResult
+
+        with patch.object(DebugHandleGeneratorPass, "call", lambda _, module: PassResult(module, True)):
+            return super().lower(programs, options)
+
+
+class UnnumberedTheLongWay(Unnumbered):
+    takes_shortcuts = False
+
+
+class QnnTheLongWay(Qnn):
+    takes_shortcuts = False

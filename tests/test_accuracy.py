@@ -158,13 +158,13 @@ def test_outliers_after_a_norm_move_into_the_linear_layers_with_no_change_in_flo
 
 def test_sqnr_is_judged_on_samples_that_set_no_range(monkeypatch):
     monkeypatch.setattr("ptekit.data.sampling._shuffled", list)
-    module, data = nn.Linear(64, 64), list(torch.randn(16, 64, 64))
-    data[0] = data[0] * 2.5
+    module, data = nn.Linear(64, 64), list(torch.randn(64, 16, 64))
+    data[0] = data[0] * 5
     plan = ptekit.export(module, (data[1],), precision="int8", data=data[1:]).plan
     program = ptekit.export(module, (data[1],), plan=plan, data=data, min_sqnr=0)
-    unseen = torch.cat([module(x) for x in data[:4]]), torch.cat([on_stock_runtime(program, x)[0] for x in data[:4]])
+    unseen = torch.cat([module(x) for x in data[:16]]), torch.cat([on_stock_runtime(program, x)[0] for x in data[:16]])
     assert program.report.check.outputs[0].sqnr_db == pytest.approx(sqnr_db(*unseen), abs=0.1)
-    assert sqnr_db(module(data[9]), on_stock_runtime(program, data[9])[0]) > sqnr_db(*unseen) + 10
+    assert sqnr_db(module(data[40]), on_stock_runtime(program, data[40])[0]) > sqnr_db(*unseen) + 10
 
 
 def test_a_dear_move_that_proves_needless_is_taken_back(pictures, monkeypatch):

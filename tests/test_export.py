@@ -205,7 +205,7 @@ def test_a_models_own_example_travels_unless_bare():
 
 
 def test_the_report_names_what_stayed_on_the_cpu_and_survives_json():
-    model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(0), nn.LayerNorm(4))
+    model = nn.Sequential(nn.Linear(4, 4), nn.Softmax(0), nn.LayerNorm((3, 4)))
     report = ptekit.export(model, (torch.randn(3, 4),)).report
     on_cpu = {operator.operator: operator for operator in report.delegation.on_cpu}
     assert "last dim" in on_cpu["aten::_softmax"].reason

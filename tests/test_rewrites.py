@@ -1,6 +1,8 @@
 """Each rewrite must leave the results as they were, and do what it is for."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention
 
 import ptekit
-from ptekit.nodes import operator_name
+from ptekit.nodes import is_layer, operator_name
 from ptekit.precision import Precision
 from ptekit.rewrites import attention, rewrite
 from ptekit.targets.xnnpack import Xnnpack
@@ -165,3 +167,69 @@ def test_no_ops_go_but_outputs_stay_distinct():
 def test_duplicates_differ_by_the_type_of_a_number():
     module = Function(lambda x: ((x + 1) * 2, (x + 1.0) * 2, (x + 1) * 3))
     assert rewritten(module, [torch.arange(3)], "merge_duplicates")[0].count("aten::add") == 2
+
+
+@given(
+    kernel=st.tuples(st.sampled_from([3, 5, 6, 7, 9]), st.sampled_from([3, 5, 7, 9, 13])),
+    stride=st.integers(1, 2),
+    extra_padding=st.integers(-1, 1),
+    has_bias=st.booleans(),
+)
+def test_a_large_depthwise_kernel_becomes_small_ones(kernel, stride, extra_padding, has_bias):
+    layer = nn.Conv2d(3, 3, kernel, stride, [n // 2 + extra_padding for n in kernel], groups=3, bias=has_bias)
+    operators, size = rewritten(layer, [torch.randn(2, 3, 11, 14)], "split_depthwise")
+    is_split = math.prod(kernel) > 25 and kernel[0] % 2 and kernel[1] < 13 and extra_padding >= 0
+    assert ("aten::add" in operators) == bool(is_split) and size == sum(x.nbytes for x in layer.parameters())
+
+
+@given(moves=st.lists(st.tuples(st.integers(-9, 9), st.integers(-3, 2)), min_size=1, max_size=3))
+def test_a_roll_becomes_slices(moves):
+    shifts, axes = zip(*moves, strict=True)
+    x = torch.randn(2, 3, 5)
+    operators, _ = rewritten(Function(lambda x: x.roll(shifts, axes)), [x], "roll_as_slices")
+    assert ("aten::roll" in operators) == all(shift % x.shape[axis] == 0 for shift, axis in moves)
+
+
+def last_block(x, rows, first, norm, second, gain):
+    hidden = norm(first(x) + x)
+    return rows(hidden + second(hidden).sigmoid() * gain + x.mean(1, keepdim=True))
+
+
+@given(
+    rows=st.sampled_from([0, -1, 2, slice(1, 3), slice(None, -3), slice(-2, None), slice(0, 4, 2)]),
+    axis=st.integers(0, 2),
+    gain=st.sampled_from([(), (6,), (5, 1), (5, 6), (4, 1, 1)]),
+    normalized=st.sampled_from([(6,), (5, 6)]),
+)
+def test_rows_that_nothing_reads_are_not_computed(rows, axis, gain, normalized):
+    parts = {"first": nn.Linear(6, 6), "norm": nn.LayerNorm(normalized), "second": nn.Linear(6, 6)}
+    module = Function(
+        partial(last_block, rows=lambda x: x[(slice(None),) * axis + (rows,)]), gain=torch.randn(gain), **parts
+    )
+    graph = rewrite(captured(module, x := torch.randn(4, 5, 6)).graph, ["select_early"])
+    torch.testing.assert_close(graph.module(x)[0], module(x))
+    first, second = (node.meta["val"].numel() < x.numel() for node in graph.module.graph.nodes if is_layer(node))
+    is_simple = axis < 2 and getattr(rows, "step", None) is None
+    assert (first, second) == (is_simple and axis < 3 - len(normalized), is_simple)
+
+
+@pytest.mark.parametrize("row", [0, -1])
+def test_one_token_of_a_dynamic_length_is_selected_early_unless_the_rest_is_read(row):
+    def export(function):
+        model = ptekit.Model(Function(function, layer=nn.Linear(8, 8)), (torch.randn(1, 5, 8),))
+        model = replace(model, dynamic_shapes=(({1: Dim("n", max=999)},),))
+        return ptekit.export(model).report
+
+    assert export(lambda x, layer: layer(x).tanh()[:, row]).planned_bytes < 1.1 * 999 * 8 * 4
+    assert export(lambda x, layer: ((y := layer(x))[:, row], y)).check.passed
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8-dynamic"])
+def test_a_vision_block_is_one_partition(precision):
+    def block(x, norm, into, out):
+        heads = into(norm(x.roll(2, 1))).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
+        return x + nn.functional.hardsigmoid(out(scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)))
+
+    module = Function(block, norm=nn.LayerNorm(16), into=nn.Linear(16, 48), out=nn.Linear(16, 16))
+    delegation = ptekit.export(module, (100 + torch.randn(1, 9, 16),), precision=precision).report.delegation
+    assert (delegation.partitions, delegation.on_cpu) == (1, ())

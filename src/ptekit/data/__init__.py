@@ -30,7 +30,7 @@ RANDOM = "random"
 MOST_SCANNED = 10_000
 """How many samples are drawn from an iterable, which may be endless."""
 _TUNING_CALLS = 128
-_LEAST_TO_SPLIT = 8
+_LEAST_TO_SPLIT = 64  # Of fewer samples, the ranges need all.
 _SELECTED = 1000
 _RANDOM_SAMPLES = 16
 

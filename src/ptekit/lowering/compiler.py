@@ -6,20 +6,22 @@ import io
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.export import ExportedProgram
 
 from ptekit.binary import Binary
 from ptekit.errors import explained
-from ptekit.lowering.listing import Listing
 from ptekit.nodes import operator_name, origin
 from ptekit.runtime import latest
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Lowering, LowerOptions, Setting
 from ptekit.upstream.guards import Guards
 from ptekit.upstream.torch_internals import serializing_rounding
+
+if TYPE_CHECKING:
+    from ptekit.lowering.listing import Listing
 
 ETRECORD_SUFFIX = ".etrecord"
 
@@ -85,7 +87,7 @@ def _loaded(archives: Archives, target: Target) -> Iterator[dict[str, ExportedPr
     import executorch.exir  # noqa: F401  It registers the quantized operators that the archive may hold.
 
     with ExitStack() as stack:
-        listings = {name: x for name, x in archives.items() if isinstance(x, Listing)}
+        listings = {name: x for name, x in archives.items() if not isinstance(x, bytes)}
         if listings:  # Another interpreter, with another ExecuTorch, is never sent one.
             from ptekit.upstream.shortcuts import lifted
 

@@ -51,9 +51,12 @@ class Histogram:
             low = high = int(costs.diagonal().argmin())
         else:
             low, high = divmod(int(costs.argmin()), len(above))
-        # The extremes of a few values fall short of new data's, as the root of the logarithm of their number.
-        room = max(math.log(_ENOUGH_VALUES) / math.log(float(self._counts.sum()) + 2), 1) ** 0.5
-        return -float(below[low]) * (1 if low else room), float(above[high]) * (1 if high else room)
+        return -float(below[low]) * (1 if low else self.room), float(above[high]) * (1 if high else self.room)
+
+    @property
+    def room(self) -> float:
+        """The extremes of a few values fall short of new data's, as the root of the logarithm of their number."""
+        return math.sqrt(max(math.log(_ENOUGH_VALUES) / math.log(float(self._counts.sum()) + 2), 1))
 
     def noise(self, low: float, high: float, step: float) -> float:
         """Estimate the squared error that such a quantizer adds to the outputs of one call."""

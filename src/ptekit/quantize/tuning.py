@@ -79,7 +79,7 @@ def _levels(observer: Any) -> int:
 
 def _range(observer: Any, histogram: Histogram) -> tuple[float, float]:
     if (levels := _levels(observer)) > _MOST_LEVELS:
-        return histogram.low, histogram.high
+        return histogram.low * histogram.room, histogram.high * histogram.room
     return histogram.best_range(levels, observer.qscheme == _SYMMETRIC)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import torch
@@ -26,20 +27,18 @@ class _Rows(NamedTuple):
 
 def select_early(module: fx.GraphModule) -> None:
     needs: dict[fx.Node, _Rows] = {}
+    row_inputs: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for node in reversed(module.graph.nodes):
-        read = {
-            _selection(user) or (needs.get(user) if node in _row_inputs(user, needs.get(user)) else None)
-            for user in node.users
-        }
-        if len(read) == 1 and (rows := read.pop()) and _row_inputs(node, rows):
-            needs[node] = rows
+        read = {needs[user] if node in row_inputs[user] else _selection(user) for user in node.users}
+        if len(read) == 1 and (rows := read.pop()):
+            needs[node], row_inputs[node] = rows, _row_inputs(node, rows)
     narrowed: set[fx.Node] = set()
     for node in list(module.graph.nodes):
-        sources = _row_inputs(node, rows := needs.get(node))
+        sources = row_inputs[node]
         # Before the first linear layer there is too little work to save.
-        if rows and (node.target is aten.linear.default or narrowed.intersection(sources)):
+        if sources and (node.target is aten.linear.default or narrowed.intersection(sources)):
             for source in (own for own in sources if own not in narrowed):
-                node.replace_input_with(source, add_call(node, aten.slice.Tensor, source, *rows))
+                node.replace_input_with(source, add_call(node, aten.slice.Tensor, source, *needs[node]))
             refresh(node)
             narrowed.add(node)
         elif node.target is aten.select.int and node.args[0] in narrowed:
@@ -67,9 +66,9 @@ def _selection(node: fx.Node) -> _Rows | None:
     return rows if rows[1:] in ((0, 1), (-1, None)) else None
 
 
-def _row_inputs(node: fx.Node, rows: _Rows | None) -> list[fx.Node]:
+def _row_inputs(node: fx.Node, rows: _Rows) -> list[fx.Node]:
     """If each row of the node comes from the same row of its inputs, give the inputs that have such rows."""
-    if rows is None or not is_pure_aten(node) or not isinstance(result := value_of(node), torch.Tensor):
+    if not is_pure_aten(node) or not isinstance(result := value_of(node), torch.Tensor):
         return []
     if any(map(is_conversion, node.all_input_nodes)):  # A slice between them would undo the quantization.
         return []

@@ -81,6 +81,7 @@ def _retype_ends(program: ExportedProgram) -> None:
             if tag in node.meta:
                 with inner.graph.inserting_before(output):
                     as_integers = inner.graph.call_function(cast, (node, node.meta[tag]))
+                as_integers.meta["val"] = node.meta["val"].to(node.meta[tag])
                 output.replace_input_with(node, as_integers)
                 spec.arg.name = as_integers.name
         inner.graph_module.recompile()

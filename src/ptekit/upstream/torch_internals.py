@@ -93,13 +93,13 @@ def is_plain(node: fx.Node) -> bool:
     """Tell whether the node's result follows from its inputs' shapes, with no subgraph, state or foreign code."""
     if node.op != "call_function":
         return node.op in ("placeholder", "get_attr", "output")
-    if is_operator(node.target) and not _is_plain_operator(node.target):
-        return False
-    return not holds_a_graph(node) and not free_unbacked_symbols(_numbers(node.meta.get("val")))
+    return _is_plain_target(node.target) and not free_unbacked_symbols(_numbers(node.meta.get("val")))
 
 
 @cache
-def _is_plain_operator(operator: Any) -> bool:
+def _is_plain_target(operator: Any) -> bool:
+    if not is_operator(operator):
+        return getattr(operator, "__module__", None) in ("_operator", "math", "builtins", "torch")
     is_known = operator.namespace in ("aten", "quantized_decomposed", "EDGE_DO_NOT_DECOMP")
     return is_known and not operator._schema.is_mutable and torch.Tag.data_dependent_output not in operator.tags
 

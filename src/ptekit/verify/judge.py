@@ -36,7 +36,7 @@ class Judge:
         self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop, unseen))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
         if has_data and subject.is_calibrated and not unseen:
-            self._notes.append("All the data also set the ranges, so new data may lose more. Give more samples.")
+            self._notes.append("All the data also set the ranges, so new data may lose more. Give 64 samples or more.")
         if subject.target.evidence() is Evidence.NOT_RUN:
             self._notes.append(
                 f"To finish, take the saved files to a machine for {subject.target}, and run 'ptekit check' there."

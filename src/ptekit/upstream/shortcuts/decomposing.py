@@ -17,7 +17,7 @@ from torch.export import ExportedProgram, exported_program
 
 from ptekit.upstream.decompositions import functional_trace
 from ptekit.upstream.shortcuts.building import Builder
-from ptekit.upstream.shortcuts.fakes import FakeCalls, UnusualError, kind_of_call
+from ptekit.upstream.shortcuts.fakes import FakeCalls, UnusualError, fake_like, kind_of_call
 from ptekit.upstream.torch_internals import is_plain
 
 Table = Mapping[Any, Any]
@@ -46,15 +46,25 @@ class _Decomposer:
         if program.graph.find_nodes(op="get_attr") or program.graph_signature.buffers_to_mutate:
             raise UnusualError
         composite = set(filter(self._is_composite, {node.target for node in program.graph.nodes}))
-        if not composite:
-            return program
         copies: dict[fx.Node, Any] = {}
-        inputs = program.graph.find_nodes(op="placeholder")
-        with inputs[-1].meta["val"].fake_mode, enable_python_dispatcher(), self._overrides() as table:
+        mode = program.graph.find_nodes(op="placeholder")[-1].meta["val"].fake_mode
+        # A vendor's pass may have replaced or added a weight, and left its fake value out of step.
+        stored = {**program.constants, **program.state_dict}
+        weights = {
+            x.arg.name: {"val": fake_like(stored[x.target], mode)}
+            for x in program.graph_signature.input_specs
+            if x.target
+        }
+        with (
+            mode,
+            enable_python_dispatcher(),
+            torch.no_grad(),
+            self._overrides(composite) as table,
+        ):
             for node in program.graph.nodes:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
                 if node.op == "placeholder":
-                    copies[node] = self._builder.placeholder(node.name, node.meta)
+                    copies[node] = self._builder.placeholder(node.name, node.meta | weights.get(node.name, {}))
                 elif node.op == "output":
                     module = self._builder.module(args[0])
                 elif node.target is operator.getitem and not isinstance(args[0], fx.Node):
@@ -74,10 +84,11 @@ class _Decomposer:
         )
 
     @contextmanager
-    def _overrides(self) -> Iterator[Table]:
+    def _overrides(self, composite: set[Any]) -> Iterator[Table]:
         """Have the dispatcher keep whole what the table leaves out, and give the rest of the table."""
-        overrides, table = exported_program._split_decomp_table_to_cia_and_python_decomp(dict(self._table))
-        with exported_program._override_composite_implicit_decomp(overrides), torch.no_grad():
+        split = exported_program._split_decomp_table_to_cia_and_python_decomp
+        overrides, table = split(dict(self._table)) if composite else ({}, {})
+        with exported_program._override_composite_implicit_decomp(overrides):
             yield table
 
     def _parts(self, node: fx.Node, args: Any, kwargs: Any, table: Table) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LITERALS = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -24,6 +24,11 @@ def is_literal(value: Any) -> bool:
 def short_name(operator: Any) -> str | None:
     """Name a node as tracing would."""
     return operator.overloadpacket.__name__ if isinstance(operator, torch._ops.OpOverload) else None
+
+
+def fake_like(x: Any, mode: FakeTensorMode) -> FakeTensor:
+    """For use outside the mode."""
+    return FakeTensor(mode, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), x.device)
 
 
 def kind_of(value: Any) -> Any:
@@ -55,7 +60,8 @@ class FakeCalls:
     def __call__(self, operator: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if not hasattr(operator, "_schema"):  # Arithmetic on sizes, or a part of a tuple.
             return operator(*args, **kwargs)
-        key = kind_of_call(operator, args, kwargs)
+        # An operator that reads no tensor takes the mode from its surroundings.
+        key = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE), kind_of_call(operator, args, kwargs)
         if (result := self._results.get(key)) is None:
             result = operator(*args, **kwargs)
             parts = result if isinstance(result, list | tuple) else [result]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram, ExportGraphSignature, ModuleCallEntry, ModuleCallSignature
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -20,7 +19,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 from ptekit.lowering.listing import Listing, Reference
 from ptekit.upstream.shortcuts.building import Builder
-from ptekit.upstream.shortcuts.fakes import FakeCalls
+from ptekit.upstream.shortcuts.fakes import FakeCalls, fake_like
 
 
 def lift(listing: Listing, calls: FakeCalls) -> ExportedProgram:
@@ -31,7 +30,7 @@ def lift(listing: Listing, calls: FakeCalls) -> ExportedProgram:
         x = weight.tensor()
         state[weight.name] = nn.Parameter(x, requires_grad=False) if weight.is_parameter else x
         prefix, kind = ("p", InputKind.PARAMETER) if weight.is_parameter else ("b", InputKind.BUFFER)
-        nodes[weight.name] = builder.placeholder(f"{prefix}_{weight.name}", {"val": _fake(mode, x.shape, x.dtype)})
+        nodes[weight.name] = builder.placeholder(f"{prefix}_{weight.name}", {"val": fake_like(x, mode)})
         specs.append(InputSpec(kind, TensorArgument(nodes[weight.name].name), weight.name, persistent=True))
 
     def resolve(x: Any) -> Any:
@@ -56,10 +55,6 @@ def lift(listing: Listing, calls: FakeCalls) -> ExportedProgram:
     nesting = tree_structure(((0,) * len(listing.inputs), {})), tree_structure((0,) * len(outputs))
     entry = ModuleCallEntry("", ModuleCallSignature([], [], *nesting))
     return ExportedProgram(module, module.graph, signature, state, ranges, [entry])
-
-
-def _fake(mode: FakeTensorMode, shape: Sequence[int], dtype: torch.dtype) -> FakeTensor:
-    return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), torch.device("cpu"))
 
 
 def _symbols(listing: Listing, shapes: Any) -> tuple[dict[tuple[int, int], torch.SymInt], dict[Any, Any]]:

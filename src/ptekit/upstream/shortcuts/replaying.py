@@ -52,9 +52,9 @@ def _quick_call(stock: Any, wrapper: Any, calls: FakeCalls) -> Any:
 
     def call(self: Any, kind: str, target: Any, args: Any, kwargs: Any, meta: Any) -> Any:
         replayed = self.replayed_node
-        if target is executorch_call_delegate and replayed.target is target:
-            # The stock code runs the whole partition to find what it already knows.
-            known = tuple(replayed.meta["val"])
+        if target is executorch_call_delegate:
+            # The stock code runs the whole partition to find what its nodes already say.
+            known = tuple(node.meta["val"] for node in args[0].original_module.graph.output_node().args[0])
             with patch.object(self.interpreter, kind, lambda *_: known), set_current_meta(replayed):
                 return stock(self, kind, target, args, kwargs, meta)
         with suppress(UnusualError):
