@@ -226,10 +226,13 @@ def test_one_token_of_a_dynamic_length_is_selected_early_unless_the_rest_is_read
 
 @pytest.mark.parametrize("precision", ["fp32", "int8-dynamic"])
 def test_a_vision_block_is_one_partition(precision):
-    def block(x, norm, into, out):
-        heads = into(norm(x.roll(2, 1))).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
+    def block(x, norm, first, others, out):
+        query = first(normed := norm(x.roll(2, 1))).unflatten(-1, (2, 8)).transpose(1, 2)
+        heads = query, *others(normed).unflatten(-1, (2, 2, 8)).permute(2, 0, 3, 1, 4).unbind()
         return x + nn.functional.hardsigmoid(out(scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)))
 
-    module = Function(block, norm=nn.LayerNorm(16), into=nn.Linear(16, 48), out=nn.Linear(16, 16))
+    module = Function(
+        block, norm=nn.LayerNorm(16), first=nn.Linear(16, 16), others=nn.Linear(16, 32), out=nn.Linear(16, 16)
+    )
     delegation = ptekit.export(module, (100 + torch.randn(1, 9, 16),), precision=precision).report.delegation
     assert (delegation.partitions, delegation.on_cpu) == (1, ())

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from executorch.exir.dialects._ops import ops
-from executorch.exir.pass_base import ExportPass
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassResult
 
@@ -22,34 +21,45 @@ _MOST_AXES = 6
 _WIDEST_NORM = 8192
 
 
-class DelegableForms(ExportPass):  # type: ignore[misc]
-    def __init__(self, on_cpu: Container[int | None]) -> None:
-        super().__init__()
-        self._on_cpu = on_cpu
+def delegable_forms(on_cpu: Container[int | None], module: fx.GraphModule) -> PassResult:
+    for node in list(module.graph.nodes):
+        name = operator_name(node)
+        with module.graph.inserting_before(node):
+            if name in _CASTS:
+                _cast_number(module, node)
+            elif name == "aten::view_copy":
+                node.args = (node.args[0], _inferable_shape(node) or node.args[1])
+            elif origin(node) in on_cpu or not _reads_floats(node):
+                continue
+            elif name == "aten::native_layer_norm":
+                _spell_out_norm(module, node)
+            elif name in _RESHAPES and (shape := _inferable_shape(node)):
+                node.target, node.args, node.kwargs = aten.view_copy.default, (node.args[0], shape), {}
+    _gather_siblings(module.graph)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+    return PassResult(module, True)
 
-    def call(self, graph_module: fx.GraphModule) -> PassResult:
-        for node in list(graph_module.graph.nodes):
-            name = operator_name(node)
-            with graph_module.graph.inserting_before(node):
-                if name in _CASTS:
-                    _cast_number(graph_module, node)
-                elif name == "aten::view_copy":
-                    node.args = (node.args[0], _inferable_shape(node) or node.args[1])
-                elif origin(node) in self._on_cpu or not _reads_floats(node):
-                    continue
-                elif name == "aten::native_layer_norm":
-                    _spell_out_norm(graph_module, node)
-                elif name in _RESHAPES and (shape := _inferable_shape(node)):
-                    node.target, node.args, node.kwargs = aten.view_copy.default, (node.args[0], shape), {}
-        graph_module.graph.eliminate_dead_code()
-        return super().call(graph_module)  # type: ignore[no-any-return]
+
+def _gather_siblings(graph: fx.Graph) -> None:
+    """The partitioner cuts after layers that share a dynamic range, as query and key do, if other nodes lie between."""
+    latest: dict[fx.Node, fx.Node] = {}
+    for layer in graph.find_nodes(op="call_function", target=aten.linear.default):
+        x, *weights = layer.all_input_nodes
+        stored = [x for own in weights for x in (own.all_input_nodes if is_conversion(own) else [own])]
+        if is_conversion(x) and all(own.op == "placeholder" for own in stored):
+            if sibling := latest.get(shared := x.all_input_nodes[0]):
+                for node in (layer, *(own for own in layer.all_input_nodes if own > sibling)):
+                    sibling.append(node)
+            latest[shared] = layer
 
 
 def _reads_floats(node: fx.Node) -> bool:
     """Beside a conversion, the delegate would take the new operators for quantized ones."""
     source = node.args[0] if node.op == "call_function" and node.args else None
     value = source.meta.get("val") if isinstance(source, fx.Node) and not is_conversion(source) else None
-    return isinstance(value, torch.Tensor) and value.dtype == torch.float32 and 0 < value.ndim < _MOST_AXES
+    is_float = isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.is_contiguous()
+    return is_float and 0 < value.ndim < _MOST_AXES  # type: ignore[union-attr]
 
 
 def _inferable_shape(node: fx.Node) -> list[int] | None:
@@ -75,18 +85,20 @@ def _spell_out_norm(module: fx.GraphModule, node: fx.Node) -> None:
     if x.meta["val"].ndim < 2 or any(isinstance(size, int) and not size for size in x.meta["val"].shape):
         return
 
-    def call(operator: Any, *args: Any) -> fx.Node:
+    whole, column, _ = node.meta["val"]
+
+    def call(operator: Any, *args: Any, value: torch.Tensor = whole) -> fx.Node:
         new = module.graph.call_function(operator, args)
-        new.meta.update(node.meta, val=x.meta["val"])
+        new.meta.update(node.meta, val=value, tensor_meta=None)
         return new
 
     def mean(rows: fx.Node, plus: float) -> fx.Node:
         constants = torch.full((1, width), 1 / width), torch.tensor([plus])
-        return call(aten.linear.default, rows, *(_constant(module, node, x) for x in constants))
+        return call(aten.linear.default, rows, *(_constant(module, node, x) for x in constants), value=column)
 
     centred = call(aten.sub.Tensor, x, mean(x, 0.0))
     variance = mean(call(aten.mul.Tensor, centred, centred), eps)
-    result = call(aten.mul.Tensor, centred, call(aten.rsqrt.default, variance))
+    result = call(aten.mul.Tensor, centred, call(aten.rsqrt.default, variance, value=column))
     for operator, operand in ((aten.mul.Tensor, gain), (aten.add.Tensor, shift)):
         result = result if operand is None else call(operator, result, operand)
     for user in node.users:
@@ -95,4 +107,6 @@ def _spell_out_norm(module: fx.GraphModule, node: fx.Node) -> None:
 
 def _constant(module: fx.GraphModule, node: fx.Node, value: torch.Tensor) -> fx.Node:
     module.register_buffer(name := f"{node.name}_{len(module.graph.nodes)}", value)
-    return module.graph.get_attr(name)
+    constant = module.graph.get_attr(name)
+    constant.meta["val"] = node.all_input_nodes[0].meta["val"].fake_mode.from_tensor(value, static_shapes=True)
+    return constant

@@ -73,7 +73,7 @@ class Xnnpack(Target):
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
         from executorch.backends.xnnpack.utils.configs import get_transform_passes, get_xnnpack_edge_compile_config
 
-        from ptekit.lowering.forms import DelegableForms
+        from ptekit.lowering.forms import delegable_forms
         from ptekit.upstream import xnnpack as adjustments
         from ptekit.upstream.refusals import xnnpack_refusals
 
@@ -85,7 +85,7 @@ class Xnnpack(Target):
                 program,
                 partitioner,
                 partitioner.withhold,
-                get_transform_passes([DelegableForms(options.on_cpu)]),
+                get_transform_passes([partial(delegable_forms, options.on_cpu)]),
                 get_xnnpack_edge_compile_config(),
                 partial(Lowering, refusal=refusal),
             )

@@ -61,7 +61,8 @@ class Observations:
                 session, self._run = self._open(
                     still_binary(subject.binary) if self.is_random else subject.binary, stack
                 )
-            cases = rehearsal.cases if rehearsal else references.probes(samples, dataset is not None, self.notes)
+            afresh = map(references.simulate, references.probes(samples, dataset is not None, self.notes))
+            cases = rehearsal.cases if rehearsal else afresh
             for case in progress.count(cases, "input"):
                 self.on_probes.add(case.expected, self._try_file(case, keep=True))
             self.probe_count = self.inputs_run
@@ -98,7 +99,7 @@ class Observations:
             with explained("the model does not run on a sample of the data"):
                 call = "a sample of the data", sample.inputs, references.eager(sample.inputs)
             is_kept = index < min(samples, _SAMPLES_KEPT)
-            case = references.case(*call) if is_kept or simulates_all else Case(*call, None)
+            case = references.simulate(Case(*call, wants_simulation=is_kept or simulates_all))
             if index < samples:
                 actual = self._try_file(case, keep=is_kept)
                 for meter in (self.on_data, self.on_unseen) if index < self.unseen_calls else (self.on_data,):

@@ -27,7 +27,8 @@ class Case:
     name: str
     inputs: Tensors
     expected: Tensors
-    simulated: Tensors | None
+    wants_simulation: bool = True
+    simulated: Tensors | None = None
 
 
 class References:
@@ -58,9 +59,12 @@ class References:
         assert graph is not None
         return self._stack.enter_context(running(simulator(graph, subject.precision, subject.target)))
 
-    def case(self, name: str, inputs: Tensors, expected: Tensors) -> Case:
-        with explained(f"the quantized graph does not run on {name}"):
-            return Case(name, inputs, expected, self.lowered_graph(inputs) if self.has_simulation else None)
+    def simulate(self, case: Case) -> Case:
+        if not (case.wants_simulation and self.has_simulation):
+            return case
+        run = self.lowered_graph
+        with explained(f"the quantized graph does not run on {case.name}"):
+            return replace(case, simulated=run(case.inputs))
 
     def probes(self, samples: int, has_data: bool, notes: list[str]) -> Iterator[Case]:
         subject, captured, eager = self._subject, self._subject.captured, self.eager
@@ -68,10 +72,10 @@ class References:
             captured = replace(captured, model=replace(captured.model, module=self.graph.module))
         fresh = min(samples, _FRESH_INPUTS)
         for name, inputs, expected in probes(captured, eager, fresh, notes, subject.doubtful):
-            yield self.case(name, inputs, expected)
+            yield Case(name, inputs, expected)
         if subject.precision.is_quantized and not has_data:
             values = max(min(x.numel() for x in expected), 1)
             for name, inputs, expected in stand_ins_for_data(
                 captured, eager, min(samples, _MOST_STAND_INS, _ENOUGH_VALUES // values) - fresh
             ):
-                yield Case(name, inputs, expected, None)
+                yield Case(name, inputs, expected, wants_simulation=False)

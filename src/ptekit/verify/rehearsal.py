@@ -31,5 +31,7 @@ def rehearse(subject: Subject, samples: int, has_data: bool) -> Rehearsal | None
     with suppress(PtekitError), ExitStack() as stack:
         stack.callback(torch.set_num_threads, threads := torch.get_num_threads())
         torch.set_num_threads(max(threads - 1, 1))  # A thread that shares the compiler's core would hold up the rest.
-        return Rehearsal(subject, list(References(subject, stack).probes(samples, has_data, notes)), notes)
+        with ExitStack() as first:  # One after the other, since each has its own copy of the weights.
+            cases = list(References(subject, first).probes(samples, has_data, notes))
+        return Rehearsal(subject, list(map(References(subject, stack).simulate, cases)), notes)
     return None

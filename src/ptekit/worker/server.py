@@ -19,7 +19,7 @@ from ptekit.worker.channel import Message, receive
 
 def serve(descriptor: int) -> None:
     faulthandler.enable()
-    gc.set_threshold(100_000)  # Importing and tracing make millions of objects, nearly all of which stay alive.
+    gc.set_threshold(100_000, 1, 1)  # Importing and tracing make millions of objects, most of which stay alive.
     os.set_inheritable(descriptor, False)
     threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:
