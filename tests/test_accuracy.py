@@ -156,6 +156,13 @@ def test_outliers_after_a_norm_move_into_the_linear_layers_with_no_change_in_flo
     assert not (report.plan.widen or report.plan.keep_float) and report.check.outputs[0].sqnr_db > 25
 
 
+@pytest.mark.parametrize("factor", [torch.arange(32) < 30, torch.full((32,), 9), torch.rand(32)])
+def test_smoothing_changes_no_result_whatever_a_factors_type(factor):
+    module = Function(lambda x, factor, layer: layer(x * factor), factor=factor, layer=nn.Linear(32, 8))
+    x = torch.randn(8, 32) * torch.logspace(0, 2, 32)
+    assert torch.equal(equalize(captured(module, x).graph, [(x,)]).module(x)[0], module(x))
+
+
 def test_sqnr_is_judged_on_samples_that_set_no_range(monkeypatch):
     monkeypatch.setattr("ptekit.data.sampling._shuffled", list)
     module, data = nn.Linear(64, 64), list(torch.randn(64, 16, 64))

@@ -239,3 +239,14 @@ def test_an_exported_program_keeps_its_derived_sizes():
         torch.nn.Tanh(), (torch.randn(12),), dynamic_shapes=({0: 4 * Dim("k", min=2, max=8)},)
     )
     assert ptekit.export(exported).report.inputs == ("input: float32[8..32 by 4]",)
+
+
+def test_a_masked_language_models_checkpoint_with_no_head_exports_as_its_encoder(text_model, tmp_path):
+    import transformers
+
+    transformers.AutoTokenizer.from_pretrained(text_model).save_pretrained(tmp_path)
+    (encoder := transformers.AutoModel.from_pretrained(text_model)).save_pretrained(tmp_path)
+    encoder.config.architectures = ["BertForMaskedLM"]
+    encoder.config.save_pretrained(tmp_path)
+    report = ptekit.export(tmp_path).report
+    assert report.check.outputs[0].name == "last_hidden_state" and "no language-model head" in str(report)

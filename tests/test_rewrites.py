@@ -236,3 +236,12 @@ def test_a_vision_block_is_one_partition(precision):
     )
     delegation = ptekit.export(module, (100 + torch.randn(1, 9, 16),), precision=precision).report.delegation
     assert (delegation.partitions, delegation.on_cpu) == (1, ())
+
+
+@pytest.mark.parametrize("sizes", [None, ({0: Dim("n", max=9)},)])
+def test_a_norm_in_the_delegate_is_exact_on_constant_and_offset_rows(sizes):
+    norm, x = nn.LayerNorm(768, eps=1e-12), torch.randn(5, 768)
+    program = ptekit.export(norm, (x,), dynamic_shapes=sizes)
+    x = x * torch.tensor([[0], [0], [0], [1], [1e-6]]) + torch.tensor([[0], [3.3], [100], [1e4], [0]])
+    assert not program.report.delegation.on_cpu
+    torch.testing.assert_close(on_stock_runtime(program, x)[0], norm.double()(x.double()).float(), atol=1e-4, rtol=0)

@@ -92,12 +92,18 @@ def _spell_out_norm(module: fx.GraphModule, node: fx.Node) -> None:
         new.meta.update(node.meta, val=value, tensor_meta=None)
         return new
 
-    def mean(rows: fx.Node, plus: float) -> fx.Node:
-        constants = torch.full((1, width), 1 / width), torch.tensor([plus])
-        return call(aten.linear.default, rows, *(_constant(module, node, x) for x in constants), value=column)
+    def weighted_sum(rows: fx.Node, weights: torch.Tensor, plus: float = 0.0) -> fx.Node:
+        constants = (_constant(module, node, own) for own in (weights[None], torch.tensor([plus])))
+        return call(aten.linear.default, rows, *constants, value=column)
 
-    centred = call(aten.sub.Tensor, x, mean(x, 0.0))
-    variance = mean(call(aten.mul.Tensor, centred, centred), eps)
+    # From each row's first value, or a constant row would keep the rounding of its mean, and be scaled up to 1.
+    if all(isinstance(size, int) for size in whole.shape):
+        first = call(aten.slice_copy.Tensor, x, whole.ndim - 1, 0, 1, value=column)
+    else:  # The delegate slices only fixed shapes.
+        first = weighted_sum(x, torch.eye(1, width)[0])
+    shifted, evenly = call(aten.sub.Tensor, x, first), torch.full((width,), 1 / width)
+    centred = call(aten.sub.Tensor, shifted, weighted_sum(shifted, evenly))
+    variance = weighted_sum(call(aten.mul.Tensor, centred, centred), evenly, eps)
     result = call(aten.mul.Tensor, centred, call(aten.rsqrt.default, variance, value=column))
     for operator, operand in ((aten.mul.Tensor, gain), (aten.add.Tensor, shift)):
         result = result if operand is None else call(operator, result, operand)

@@ -85,7 +85,8 @@ def _gains_before_linears(module: fx.GraphModule, node: fx.Node) -> Sequence[int
         return ()
     given = [at for at in _NORM_GAINS[node.target] if at < len(node.args) and node.args[at] is not None]
     values = {at: owned_constant(module, node.args[at]) for at in given}
-    owned = [at for at, x in values.items() if x is not None and x.shape == node.meta["val"].shape[-1:]]
+    form = node.meta["val"].dtype, node.meta["val"].shape[-1:]
+    owned = [at for at, x in values.items() if x is not None and (x.dtype, x.shape) == form]
     if node.target is aten.mul.Tensor:
         return owned[:1]
     return owned if owned == given and _NORM_GAINS[node.target][0] in owned else ()

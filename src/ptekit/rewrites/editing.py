@@ -42,6 +42,11 @@ def constant_value(module: fx.GraphModule, node: Any) -> Tensor | None:
     return value if isinstance(value, Tensor) else None
 
 
+def depends_on_layout(module: fx.GraphModule) -> bool:
+    """`as_strided` reads memory, and so sees whatever changes how a tensor lies in it."""
+    return any(operator_name(node) == "aten::as_strided" for node in module.graph.nodes)
+
+
 def owned_constant(module: fx.GraphModule, node: Any) -> Tensor | None:
     """The same if it has one use, so that a changed copy would not add to the file."""
     value = constant_value(module, node)

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from ptekit.rewrites.editing import value_of
+from ptekit.rewrites.editing import depends_on_layout, value_of
 
 aten = torch.ops.aten
 
@@ -17,8 +17,8 @@ _COPIES = (aten.clone, aten.contiguous, aten.lift_fresh_copy, aten.to, aten._to_
 
 
 def drop_no_ops(module: fx.GraphModule) -> None:
-    if any(getattr(node.target, "overloadpacket", None) is aten.as_strided for node in module.graph.nodes):
-        return  # Its result depends on the memory layout that these copies set.
+    if depends_on_layout(module):
+        return
     # A copy of state, or of a view of it, holds the value from before the update.
     has_state = bool(module.graph.find_nodes(op="call_function", target=aten.copy_.default))
     removable = _VIEWS if has_state else (*_VIEWS, *_COPIES)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from ptekit.rewrites.editing import add_call, value_of
+from ptekit.rewrites.editing import add_call, depends_on_layout, value_of
 from ptekit.upstream.torch_internals import named_arguments
 
 aten = torch.ops.aten
 
 
 def roll_as_slices(module: fx.GraphModule) -> None:
+    if depends_on_layout(module):
+        return
     for node in module.graph.find_nodes(op="call_function", target=aten.roll.default):
         own = named_arguments(node)
         x, shape = own["self"], value_of(node).shape

@@ -10,7 +10,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ptekit.nodes import is_conversion
-from ptekit.rewrites.editing import add_call, refresh, value_of
+from ptekit.rewrites.editing import add_call, depends_on_layout, refresh, value_of
 from ptekit.upstream.torch_internals import is_pure_aten, named_arguments
 
 aten = torch.ops.aten
@@ -26,6 +26,8 @@ class _Rows(NamedTuple):
 
 
 def select_early(module: fx.GraphModule) -> None:
+    if depends_on_layout(module):
+        return
     needs: dict[fx.Node, _Rows] = {}
     row_inputs: dict[fx.Node, list[fx.Node]] = defaultdict(list)
     for node in reversed(module.graph.nodes):

@@ -34,7 +34,7 @@ def fake_like(x: Any, mode: FakeTensorMode) -> FakeTensor:
 def kind_of(value: Any) -> Any:
     """Give all that an operator's fake result can depend on."""
     if (kind := type(value)) in _LITERALS:
-        return kind, value
+        return kind, repr(value) if kind is float else value  # 0.0 equals -0.0.
     if issubclass(kind, torch.Tensor):
         if kind is not FakeTensor or value.constant is not None:
             return kind, value.dtype, value.shape, value.stride(), value.requires_grad
