@@ -12,8 +12,9 @@ from torch.export import Dim
 
 import ptekit
 from ptekit.precision import Precision
+from ptekit.targets.xnnpack import Xnnpack
 from ptekit.verify.compare import Trial, faults
-from ptekit.verify.gates import Criteria, float_gate
+from ptekit.verify.gates import Criteria, float_gate, simulation_gate
 
 
 @pytest.mark.parametrize(
@@ -218,3 +219,14 @@ def test_half_precision_may_flip_an_argmax_between_near_ties():
     assert (
         20 < ptekit.export(model, (torch.randn(1, 3, 32, 32),), precision="fp16").report.check.outputs[0].sqnr_db < 40
     )
+
+
+@pytest.mark.parametrize(("calls", "is_fault"), [(2, False), (3, True)])
+def test_agreement_lets_a_token_stray_on_one_input_but_not_on_most(calls, is_fault):
+    trials = []
+    for call in range(5):
+        expected = torch.randn(1, 400, 64)
+        actual, tolerated = (expected + 0.05 * torch.randn_like(expected) for _ in range(2))
+        actual[0, 7] += (call < calls) * 0.8 * torch.randn(64)
+        trials.append(Trial("", (), (expected,), (actual,), (tolerated,)))
+    assert any("channel 7 along axis 1" in x for x in faults(trials, ["y"], simulation_gate(Xnnpack()))) == is_fault

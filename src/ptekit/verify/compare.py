@@ -42,6 +42,8 @@ class Gate:
     """No yardstick excuses a whole output below this."""
     integer_db: float = math.inf
     """What is enough for an integer output, if less than `min_db`."""
+    stray_calls: int = 0
+    """How many of its worst calls a channel is judged without, if that leaves most of them."""
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -117,7 +119,9 @@ def _parts(trial: Trial, index: int) -> list[Tensor]:
     return [signal, noise, noise.new_zeros(()).expand(noise.shape) if tolerated is None else tolerated, signal > 0]
 
 
-def _sums(trials: Sequence[Trial], index: int) -> tuple[list[tuple[str, _Sums]], dict[tuple[int, int], _Sums]]:
+def _sums(
+    trials: Sequence[Trial], index: int, stray_calls: int = 0
+) -> tuple[list[tuple[str, _Sums]], dict[tuple[int, int], _Sums]]:
     """Sum one output over each trial, and over each channel of all trials, by axis and size."""
     wholes = []
     channels: dict[tuple[int, int], list[_Sums]] = defaultdict(list)
@@ -132,11 +136,13 @@ def _sums(trials: Sequence[Trial], index: int) -> tuple[list[tuple[str, _Sums]],
             for axis in {min(1, x.ndim - 1), x.ndim - 1}:
                 totals = [part.movedim(axis, 0).reshape(x.shape[axis], -1).sum(1).double() for part in parts]
                 channels[axis, x.shape[axis]].append(_Sums(torch.stack(totals), x.numel() // x.shape[axis]))
-    return wholes, {key: _pooled(sums) for key, sums in channels.items()}
+    return wholes, {
+        key: _pooled_without_worst(sums, min(stray_calls, (len(sums) - 1) // 2)) for key, sums in channels.items()
+    }
 
 
 def _output_faults(trials: Sequence[Trial], index: int, output: str, gate: Gate) -> Iterator[str]:
-    wholes, channels = _sums(trials, index)
+    wholes, channels = _sums(trials, index, gate.stray_calls)
     if not wholes:
         return
     is_integer = not (trials[0].expected[index].is_floating_point() or trials[0].expected[index].is_complex())
@@ -185,6 +191,18 @@ def _shortfall(what: str, signal: float, noise: float, allowed: float) -> str:
 
 def _pooled(sums: Sequence[_Sums]) -> _Sums:
     return _Sums(torch.stack([part.totals for part in sums]).sum(0), sum(part.count for part in sums))
+
+
+def _pooled_without_worst(sums: Sequence[_Sums], dropped: int) -> _Sums:
+    """For sums by channel. Each channel has its own worst calls."""
+    if not dropped:
+        return _pooled(sums)
+    totals, counts = torch.stack([part.totals for part in sums]), torch.tensor([part.count for part in sums])
+    kept = (totals[:, 1] / counts[:, None]).argsort(0)[:-dropped]
+    count = int(counts.sort().values[:-dropped].sum())
+    return _Sums(
+        totals.gather(0, kept[:, None].expand(-1, totals.shape[1], -1)).sum(0) * count / counts[kept].sum(0), count
+    )
 
 
 def _ratio(db: float) -> float:

@@ -59,9 +59,12 @@ def float_gate(precision: Precision, criteria: Criteria) -> Gate:
 
 
 def simulation_gate(target: Target) -> Gate:
-    """The yardstick is the noise of quantization: one differently rounded step spreads until it is about as large."""
+    """The yardstick is the noise of quantization: one differently rounded step spreads until it is about as large.
+
+    In one token of one input it may spread much further, and the example is called twice. A fault shows in every call.
+    """
     margin = target.rounding_margin_db
-    return Gate(min_db=target.agreement_db, margin_db=margin, channel_margin_db=margin + 6, floor_db=3.0)
+    return Gate(min_db=target.agreement_db, margin_db=margin, channel_margin_db=margin + 6, floor_db=3.0, stray_calls=2)
 
 
 def golden_gate(min_db: float) -> Gate:
