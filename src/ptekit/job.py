@@ -77,6 +77,13 @@ class Job:
             binary.pte, report, companions if binary.ptd is None else {WEIGHTS_SUFFIX: binary.ptd, **companions}
         )
 
+    def first_plan(
+        self, captured: Mapping[str, Captured], quantizer: Quantizer | None, precision: Precision | None
+    ) -> Plan:
+        plan = plan_for(captured, self.target, precision, self.replayed)
+        require_meaningful(plan, captured, has_quantizer=bool(quantizer), quantized_io=self.quantized_io)
+        return plan
+
     def _attempt(
         self,
         captured: Mapping[str, Captured],
@@ -85,8 +92,7 @@ class Job:
         progress: Progress,
         precision: Precision | None,
     ) -> tuple[Made, Verdict]:
-        plan = plan_for(captured, self.target, precision, self.replayed)
-        require_meaningful(plan, captured, has_quantizer=bool(quantizer), quantized_io=self.quantized_io)
+        plan = self.first_plan(captured, quantizer, precision)
         for name, method in captured.items():
             require_data(self.target, plan.precision, has_data=name in datasets or bool(method.precision))
         with progress.stage("Rewrite"):

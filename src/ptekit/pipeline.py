@@ -65,7 +65,7 @@ def export(
     verbose: bool = False,
     progress: Progress | None = None,
 ) -> Program:
-    """Capture, quantize, lower and check `model`. Nothing is written until `Program.save`.
+    """Capture, quantize, lower and check `model`. Only the cache is written until `Program.save`.
 
     `target` is `xnnpack` and `precision` the target's most exact, unless `plan` says otherwise. docs/reference.md
     describes every argument. Raises `PtekitError` if the model cannot be exported, or `CheckError` if the program is
@@ -80,6 +80,22 @@ def export(
     target, named, replayed = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
     require_data_early(model, target, named, has_data=data is not None)
     require_readable(data)
+    job = Job(
+        target=target,
+        precision=named,
+        is_auto=is_auto,
+        replayed=replayed,
+        criteria=criteria,
+        compile_specs=dict(compile_specs) if isinstance(compile_specs, Mapping) else tuple(compile_specs),
+        keep_on_cpu=(keep_on_cpu,) if isinstance(keep_on_cpu, str) else tuple(keep_on_cpu),
+        quantized_io=quantized_io,
+        etrecord=etrecord,
+        inline_delegates=inline_delegates,
+        dump_delegates=dump_delegates,
+        dry_run=dry_run,
+        check=check,
+        bare=bare,
+    )
     store = Cache.of_the_user() if cache and quantizer is None and not dry_run else None
     start_compiler(target, verbose=verbose)
     with undisturbed_process(verbose=verbose):
@@ -92,28 +108,12 @@ def export(
             captured = {name: capture(source, has_loops=target.has_loops) for name, source in sources.items()}
             for method in captured.values():
                 require_one_path(method)
+            job.first_plan(captured, quantizer, named)  # A stale plan is refused before the data is read.
             datasets = {
                 name: open_data(own, captured[name], check_samples, text_columns, label_column)
                 for name, own in data_by_method(data, captured).items()
                 if own is not None
             }
-
-        job = Job(
-            target,
-            named,
-            is_auto,
-            replayed,
-            criteria,
-            dict(compile_specs) if isinstance(compile_specs, Mapping) else tuple(compile_specs),
-            (keep_on_cpu,) if isinstance(keep_on_cpu, str) else tuple(keep_on_cpu),
-            quantized_io,
-            etrecord,
-            inline_delegates,
-            dump_delegates,
-            dry_run,
-            check,
-            bare,
-        )
         with progress.stage("Cache") if store else nullcontext():
             key = store and export_key(captured, datasets, target, job)
             known = store.program(key, captured) if store and key else None
