@@ -17,14 +17,17 @@ from ptekit.verify.rehearsal import Rehearsal, rehearse
 @dataclass(frozen=True)
 class Checker:
     maker: Maker
-    datasets: Mapping[str, Dataset]
     criteria: Criteria
     is_on: bool
     _rehearsals: dict[str, Rehearsal | None] = field(default_factory=dict)
 
+    @property
+    def datasets(self) -> Mapping[str, Dataset]:
+        return {name: method.dataset for name, method in self.maker.methods.items() if method.dataset}
+
     def rehearse(self, made: Made) -> None:
         """For a program that is still being lowered."""
-        samples = self.criteria.samples or self.maker.target.check_samples
+        samples = self.criteria.samples_on(self.maker.target)
         for name in self.maker.methods if self.is_on else ():
             self._rehearsals[name] = rehearse(self.maker.subject(made, name), samples, name in self.datasets)
 

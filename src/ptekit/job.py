@@ -112,10 +112,10 @@ class Job:
             dump_delegates=self.dump_delegates,
         )
         maker = Maker(methods, operations, self.target, options, quantizer, self.quantized_io, self.bare, progress)
-        checker = Checker(maker, datasets, self.criteria, self.check)
+        checker = Checker(maker, self.criteria, self.check)
         if self.replayed:
             return make_right(maker, plan, checker)
-        return make_accurate(maker, maker.sparing_unrepresentable(plan), self.criteria, checker)
+        return make_accurate(maker, maker.sparing_unrepresentable(plan), checker)
 
     def _report(self, captured: Mapping[str, Captured], made: Made, verdict: Verdict) -> Report:
         binary = made.lowered.binary

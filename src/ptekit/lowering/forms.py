@@ -77,7 +77,7 @@ def _cast_number(module: fx.GraphModule, node: fx.Node) -> None:
 
 
 def _spell_out_norm(module: fx.GraphModule, node: fx.Node) -> None:
-    """The delegate has no norm and no quick mean of a row. This is faster than the CPU's kernel, and uses all cores."""
+    """The delegate has no norm and no quick mean of a row. Unlike the CPU's kernel, this uses all cores."""
     arguments: Any = node.args
     x, (width, *others), gain, shift, eps = arguments
     if others or not isinstance(width, int) or width > _WIDEST_NORM or any(user.args[1] for user in node.users):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from ptekit.rewrites.editing import value_of
+from ptekit.rewrites.editing import along_both_axes, value_of
 from ptekit.upstream.torch_internals import named_arguments
 
 MOST_INPUTS = {2: 4608, 4: 4608, 8: 1024}
@@ -56,7 +56,7 @@ def _rows(layer: fx.Node, x: Tensor) -> Tensor | None:
         return x.reshape(1, -1, width)
     if layer.target is not torch.ops.aten.conv2d.default or x.ndim != 4:
         return None
-    settings = (list(own[name]) * (2 // len(own[name])) for name in ("dilation", "padding", "stride"))
+    settings = (along_both_axes(own[name]) for name in ("dilation", "padding", "stride"))
     patches = functional.unfold(x, kernel, *settings)  # type: ignore[arg-type]
     return patches.mT.flatten(0, 1).unflatten(1, (own["groups"], -1)).transpose(0, 1)  # type: ignore[no-any-return]
 

@@ -14,13 +14,12 @@ from ptekit.repair.widening import Widener
 from ptekit.report import CheckReport
 from ptekit.verify import Verdict
 from ptekit.verify.accuracy import FEW_SAMPLES
-from ptekit.verify.gates import Criteria
 
 MOST_RETRIES = 2
 
 
-def make_accurate(maker: Maker, plan: Plan, criteria: Criteria, check: Checker) -> tuple[Made, Verdict]:
-    made, verdict = _searched(maker, plan, criteria, check)
+def make_accurate(maker: Maker, plan: Plan, check: Checker) -> tuple[Made, Verdict]:
+    made, verdict = _searched(maker, plan, check)
     if not verdict.report.failures or verdict.blames_back_end or not plan.precision.is_quantized or maker.quantizer:
         return made, verdict
     # Tables in float cost no time, but are often most of the file, so they come last.
@@ -33,7 +32,7 @@ def make_accurate(maker: Maker, plan: Plan, criteria: Criteria, check: Checker) 
     return (made, verdict) if retried[1].report.failures else retried
 
 
-def _searched(maker: Maker, plan: Plan, criteria: Criteria, check: Checker) -> tuple[Made, Verdict]:
+def _searched(maker: Maker, plan: Plan, check: Checker) -> tuple[Made, Verdict]:
     names = [
         name for name, x in maker.methods.items() if maker.is_tunable(name) and x.dataset and not x.dataset.is_random
     ]
@@ -44,7 +43,7 @@ def _searched(maker: Maker, plan: Plan, criteria: Criteria, check: Checker) -> t
     def search(plan: Plan, names: list[str], **options: bool) -> Plan:
         with maker.progress.stage("Search"):
             for name in names:
-                wideners[name] = wideners.get(name) or Widener(maker, name, plan, criteria)
+                wideners[name] = wideners.get(name) or Widener(maker, name, plan, check.criteria)
                 plan = wideners[name].search(plan, **options)
         return plan
 

@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 from torch import fx
 
-from ptekit.rewrites.editing import add_call, add_constant, constant_value
+from ptekit.rewrites.editing import add_call, add_constant, along_both_axes, constant_value
 from ptekit.upstream.torch_internals import named_arguments
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ def split_depthwise(module: fx.GraphModule) -> None:
         if (weight := constant_value(module, own["weight"])) is None:
             continue
         channels, inputs, height, width = weight.shape
-        (top, side), dilation = (list(own[name]) * (2 // len(own[name])) for name in ("padding", "dilation"))
+        (top, side), dilation = (along_both_axes(own[name]) for name in ("padding", "dilation"))
         if inputs > 1 or not 1 < own["groups"] == channels or height * width <= MOST_TAPS or 2 * width > MOST_TAPS:
             continue
         if height % 2 == 0 or top < height // 2 or dilation != [1, 1]:

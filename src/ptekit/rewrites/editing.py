@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,11 @@ _PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
 def value_of(argument: Any) -> Any:
     """Replace each node in `argument` by its fake value."""
     return fx.map_arg(argument, lambda node: node.meta["val"])
+
+
+def along_both_axes(setting: Sequence[int]) -> list[int]:
+    """A 2-D convolution's stride, padding or dilation may be one number."""
+    return list(setting) * (2 // len(setting))
 
 
 def fake_mode(graph: fx.Graph) -> Any:

@@ -7,7 +7,7 @@ import uuid
 from ptekit.binary import Binary
 from ptekit.targets.flow import Forward
 
-_kept: dict[str | None, tuple[Binary, Forward | None]] = {}
+_kept: dict[str, tuple[Binary, Forward | None]] = {}
 
 
 def keep(binary: Binary, stand_in: Forward | None) -> str:
@@ -17,7 +17,7 @@ def keep(binary: Binary, stand_in: Forward | None) -> str:
     return ticket
 
 
-def take(ticket: str | None) -> tuple[Binary, Forward | None] | None:
+def take(ticket: str) -> tuple[Binary, Forward | None] | None:
     return _kept.pop(ticket, None)
 
 

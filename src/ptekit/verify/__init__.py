@@ -35,7 +35,7 @@ def verify(
 ) -> Verdict:
     reports, seen, is_wrong = {}, [], False
     for subject in subjects:
-        dataset, samples = datasets.get(subject.method), criteria.samples or subject.target.check_samples
+        dataset, samples = datasets.get(subject.method), criteria.samples_on(subject.target)
         try:
             seen.append(Observations(subject, dataset, samples, progress, rehearsals.get(subject.method)))
         except CheckError as error:

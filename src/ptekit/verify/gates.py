@@ -38,6 +38,9 @@ class Criteria:
         if self.samples is not None and self.samples < 1:
             raise UsageError(f"--check-samples is {self.samples}. Give at least 1, or pass --no-check.")
 
+    def samples_on(self, target: Target) -> int:
+        return self.samples or target.check_samples
+
     def least_db(self, precision: Precision) -> float:
         """Give the SQNR against eager that is asked for."""
         if self.min_sqnr is not None:
@@ -61,7 +64,7 @@ def float_gate(precision: Precision, criteria: Criteria) -> Gate:
 def simulation_gate(target: Target) -> Gate:
     """The yardstick is the noise of quantization: one differently rounded step spreads until it is about as large.
 
-    In one token of one input it may spread much further, and the example is called twice. A fault shows in every call.
+    In one token of one input it may spread much further, and the example is called twice.
     """
     margin = target.rounding_margin_db
     return Gate(min_db=target.agreement_db, margin_db=margin, channel_margin_db=margin + 6, floor_db=3.0, stray_calls=2)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -24,7 +23,7 @@ from ptekit.report import CheckReport, OutputError
 from ptekit.runtime.loaded import LoadedProgram
 from ptekit.runtime.method import LoadedMethod
 from ptekit.schema import Schema
-from ptekit.tensors import fresh_copies
+from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Meter, Trial, are_close, faults, mismatch
 from ptekit.verify.gates import Criteria, float_gate, golden_gate
 from ptekit.verify.noise import still_binary
@@ -64,7 +63,7 @@ def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
             trials = [replace(trial, actual=trial.tolerated or trial.expected) for trial in measured]
         for case, trial in enumerate(trials):
             for kind, part in {"input": trial.inputs, "eager": trial.expected, "accepted": trial.actual}.items():
-                tensors |= {f"{prefix}{case}/{kind}/{i}": x for i, x in enumerate(fresh_copies(part))}
+                tensors |= {_key(prefix, case, kind, i): x for i, x in enumerate(fresh_copies(part))}
         indexes[prefix + _INDEX] = _Index(
             program_sha256=digest,
             min_db=criteria.golden_db(subject.precision),
@@ -81,18 +80,24 @@ def _prefix(method: str) -> str:
     return "" if method == FORWARD else f"{method}/"
 
 
+def _key(prefix: str, case: int, kind: str, position: int) -> str:
+    return f"{prefix}{case}/{kind}/{position}"
+
+
+def _stored(read: Callable[[str], Tensor], prefix: str, case: int, counts: Mapping[str, int]) -> list[Tensors]:
+    """Give one case's tensors of each kind."""
+    return [tuple(read(_key(prefix, case, kind, i)) for i in range(count)) for kind, count in counts.items()]
+
+
 def eager_still_gives(golden: bytes, methods: Mapping[str, Captured]) -> bool:
     """Tell whether the model does as it did in these cases. Its Python may change in ways that no graph shows."""
     tensors = safetensors.torch.load(golden)
     for method, captured in methods.items():
+        prefix = _prefix(method)
         counts = {"input": len(captured.graph.example), "eager": len(captured.signature.output_names)}
         with running(FlatModule(captured.model), copy_weights=True) as eager:
-            for case in takewhile(
-                lambda case: f"{case}/eager/0" in tensors, (f"{_prefix(method)}{n}" for n in range(_MOST_REPEATED))
-            ):
-                inputs, expected = (
-                    tuple(tensors[f"{case}/{kind}/{i}"] for i in range(n)) for kind, n in counts.items()
-                )
+            for case in (n for n in range(_MOST_REPEATED) if _key(prefix, n, "eager", 0) in tensors):
+                inputs, expected = _stored(tensors.__getitem__, prefix, case, counts)
                 try:
                     if not are_close(expected, eager(inputs), _SAME_DB):
                         return False
@@ -132,9 +137,7 @@ def _read(file: Any, prefix: str, path: Path) -> tuple[_Index, list[Trial]]:
     counts = {"input": index.inputs, "eager": len(index.outputs), "accepted": len(index.outputs)}
     cases = []
     for case, name in enumerate(index.cases):
-        inputs, eager, accepted = (
-            tuple(file.get_tensor(f"{prefix}{case}/{kind}/{i}") for i in range(count)) for kind, count in counts.items()
-        )
+        inputs, eager, accepted = _stored(file.get_tensor, prefix, case, counts)
         cases.append(Trial(name, inputs, eager, (), accepted))
     return index, cases
 

@@ -18,7 +18,7 @@ from torch.export import ExportedProgram, exported_program
 from ptekit.upstream.decompositions import functional_trace
 from ptekit.upstream.shortcuts.building import Builder
 from ptekit.upstream.shortcuts.fakes import FakeCalls, UnusualError, fake_like, kind_of_call
-from ptekit.upstream.torch_internals import is_plain
+from ptekit.upstream.torch_internals import is_operator, is_plain
 
 Table = Mapping[Any, Any]
 
@@ -78,8 +78,7 @@ class _Decomposer:
 
     def _is_composite(self, target: Any) -> bool:
         """One that may return a view of its input is taken apart whatever the table says."""
-        is_operator = isinstance(target, torch._ops.OpOverload)
-        return is_operator and (
+        return is_operator(target) and (
             target in self._table or (target._can_decompose() and not _is_preservable_cia_op(target))
         )
 

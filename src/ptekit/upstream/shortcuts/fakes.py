@@ -9,6 +9,8 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
+from ptekit.upstream.torch_internals import is_operator
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _LITERALS = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
@@ -23,7 +25,7 @@ def is_literal(value: Any) -> bool:
 
 def short_name(operator: Any) -> str | None:
     """Name a node as tracing would."""
-    return operator.overloadpacket.__name__ if isinstance(operator, torch._ops.OpOverload) else None
+    return operator.overloadpacket.__name__ if is_operator(operator) else None
 
 
 def fake_like(x: Any, mode: FakeTensorMode) -> FakeTensor:
