@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from ptekit.data import Dataset
 from ptekit.evidence import Evidence
@@ -12,6 +13,7 @@ from ptekit.report import CheckReport
 from ptekit.verify import Verdict, verify
 from ptekit.verify.gates import Criteria
 from ptekit.verify.rehearsal import Rehearsal, rehearse
+from ptekit.verify.writing import WritingCheck
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,16 @@ class Checker:
     def datasets(self) -> Mapping[str, Dataset]:
         return {name: method.dataset for name, method in self.maker.methods.items() if method.dataset}
 
+    @cached_property
+    def _writing(self) -> WritingCheck | None:
+        maker = self.maker
+        return maker.corpus and WritingCheck(maker.corpus, self.criteria, maker.target, maker.progress)
+
     def rehearse(self, made: Made) -> None:
         """For a program that is still being lowered."""
+        if self.is_on and self._writing:
+            self._writing.rehearse(made.graphs, made.plan.precision)
+            return
         samples = self.criteria.samples_on(self.maker.target)
         for name in self.maker.methods if self.is_on else ():
             self._rehearsals[name] = rehearse(self.maker.subject(made, name), samples, name in self.datasets)
@@ -37,4 +47,6 @@ class Checker:
         subjects = [self.maker.subject(made, name) for name in self.maker.methods]
         ready = {x.method: own for x in subjects if (own := self._rehearsals.pop(x.method, None)) and own.is_for(x)}
         with self.maker.progress.stage("Check"):
+            if self._writing:
+                return self._writing(subjects)
             return verify(subjects, self.datasets, self.criteria, self.maker.progress, ready)

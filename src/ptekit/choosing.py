@@ -8,6 +8,7 @@ from dataclasses import replace
 from ptekit.capture import Captured
 from ptekit.errors import NothingToQuantizeError, PtekitError, UsageError
 from ptekit.making import Made
+from ptekit.models import language_of
 from ptekit.nodes import is_layer, operator_name, work
 from ptekit.precision import Precision
 from ptekit.targets.base import Target
@@ -18,6 +19,8 @@ def candidates(target: Target, methods: Mapping[str, Captured], *, has_data: boo
     layers = [node for own in methods.values() for node in own.graph.module.graph.nodes if is_layer(node)]
     linear = sum(work(node) for node in layers if operator_name(node) == "aten::linear")
     ordered = target.fastest_first(is_mostly_linear=2 * linear >= sum(map(work, layers)))
+    if language_of(own.model for own in methods.values()):
+        return [own for own in reversed(target.precisions()) if own in target.generates_in]
     return [own for own in ordered if has_data or not own.needs_calibration] or ordered[:1]
 
 

@@ -12,7 +12,9 @@ from ptekit.capture import Captured
 from ptekit.checking import Checker
 from ptekit.choosing import candidates, first_that_passes
 from ptekit.data import Dataset
+from ptekit.language.spec import TOKENIZER_SUFFIX
 from ptekit.making import Made, Maker, Method
+from ptekit.models import language_of
 from ptekit.plan import Plan
 from ptekit.planning import plan_for, require_meaningful
 from ptekit.precision import Precision
@@ -68,6 +70,9 @@ class Job:
         made, verdict = first_that_passes(precisions, partial(self._attempt, captured, datasets, quantizer, progress))
         report = self._report(captured, made, verdict)
         binary, companions = made.lowered.binary, dict(made.lowered.companions)
+        language = language_of(own.model for own in captured.values())
+        if language and language.spec.tokenizer:
+            companions[TOKENIZER_SUFFIX] = language.spec.tokenizer.encode()
         if self.dry_run:
             return Program(None, report, companions)
         if self.check:

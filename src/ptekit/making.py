@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -16,6 +16,7 @@ from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.errors import UnlowerableError
 from ptekit.integer_io import IntegerIo
+from ptekit.language.corpus import Corpus
 from ptekit.lowering.bisection import find_faults
 from ptekit.lowering.caller import Lowered, compiles, lower, no_kernel, require_delegation, serialize
 from ptekit.lowering.compiler import Archives
@@ -27,6 +28,8 @@ from ptekit.progress import Progress
 from ptekit.quantize import Quantized, calibration_inputs, quantize
 from ptekit.quantize.ends import integer_ends
 from ptekit.quantize.equalization import equalize
+from ptekit.quantize.exercise import Exercise
+from ptekit.quantize.linears import Choice, LinearQuantizer
 from ptekit.quantize.survey import Survey
 from ptekit.quantize.unrepresentable import unrepresentable
 from ptekit.rewrites.decomposition import decompose
@@ -95,7 +98,8 @@ class Maker:
             only = self.methods[FORWARD]
             samples = partial(self._samples, only) if only.dataset else None
             graphs[FORWARD], integer_io = integer_ends(graphs[FORWARD], samples)
-        descriptions = {} if self.bare else self._descriptions(plan)
+        descriptions: dict[str, Any] = {} if self.bare else self._descriptions(plan)
+        descriptions |= self.corpus.model.spec.runner_methods() if self.corpus else {}
         options = replace(self.options_for(plan, graphs), constant_methods=descriptions, integer_io=integer_io)
         with self.progress.stage("Lower"):
             archives = serialize(graphs, self.target, options)
@@ -115,6 +119,11 @@ class Maker:
             if is_foreign(node) and not has_kernel(node):
                 raise no_kernel(operator_name(node), origin(node))
         return self._without_faults(plan, archives, options, failure)
+
+    @cached_property
+    def corpus(self) -> Corpus | None:
+        datasets = {name: method.dataset for name, method in self.methods.items() if method.dataset}
+        return Corpus.of({name: method.captured for name, method in self.methods.items()}, datasets)
 
     def graphs(self, plan: Plan) -> dict[str, Graph]:
         return {name: self.graph(plan, name) for name in self.methods}
@@ -162,6 +171,8 @@ class Maker:
         return decompose(method.rewritten, self.operations.numbers(plan.decompose))
 
     def roundings(self, plan: Plan, name: str) -> Sequence[Rounding]:
+        if choice := self._linear_choice(plan):
+            return self._linears.roundings(choice)
         return self._quantized(plan, name).roundings or self._quantized(plan, name, surveyed=True).roundings
 
     def _quantized(self, plan: Plan, name: str, *, surveyed: bool = False) -> Quantized:
@@ -171,9 +182,13 @@ class Maker:
             return latest[1]
         self._latest.pop(name, None)
         with self.progress.stage("Quantize"):
+            graph = decompose(method.rewritten, numbers(plan.decompose))
+            if choice := self._linear_choice(plan):
+                self._latest[name] = plan, (result := Quantized(self._linears.quantize(graph, choice)))
+                return result
             is_calibrated = precision.needs_calibration or self.quantizer
             result = quantize(
-                decompose(method.rewritten, numbers(plan.decompose)),
+                graph,
                 self.target,
                 precision,
                 self._samples(method) if is_calibrated else [method.rewritten.example],
@@ -186,6 +201,21 @@ class Maker:
         if not surveyed:
             self._latest[name] = plan, result
         return result
+
+    def _linear_choice(self, plan: Plan) -> Choice | None:
+        """Give None where the target's own quantizer does the work."""
+        if self.quantizer or not (plan.precision is Precision.INT4 or self.corpus):
+            return None
+        widened, in_float = map(self.operations.numbers, (plan.widen, (*plan.keep_float, *plan.keep_on_cpu)))
+        return Choice(4 if plan.precision is Precision.INT4 else 8, set(widened), set(in_float))
+
+    @cached_property
+    def _linears(self) -> LinearQuantizer:
+        graphs = {name: method.rewritten for name, method in self.methods.items()}
+        if self.corpus:
+            return LinearQuantizer(graphs.values(), self.corpus.exercises(graphs, self.progress))
+        data = ((x.rewritten, x.dataset) for x in self.methods.values() if x.dataset and not x.dataset.is_random)
+        return LinearQuantizer(graphs.values(), [Exercise.on_data(*pair) for pair in data])
 
     def is_tunable(self, name: str) -> bool:
         """A user's own quantizer is left to its own observers."""

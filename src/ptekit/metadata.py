@@ -10,6 +10,7 @@ import torch
 from ptekit import __version__
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured
+from ptekit.language.spec import Alphabet, Generation
 from ptekit.plan import Plan
 from ptekit.preprocess import ImageRecipe, Preprocess, ProcessorRecipe, TextRecipe
 from ptekit.schema import Schema
@@ -34,6 +35,8 @@ class Metadata(Schema):
     preprocess: Preprocess | None
     labels: tuple[str, ...] | None
     multi_label: bool
+    generation: Generation | None = None
+    alphabet: Alphabet | None = None
 
 
 def constant_methods(method: str, captured: Captured, plan: Plan) -> dict[str, torch.Tensor]:
@@ -44,12 +47,14 @@ def constant_methods(method: str, captured: Captured, plan: Plan) -> dict[str, t
         plan=plan,
         signature=captured.signature,
         example_shapes=tuple(tuple(x.shape) for x in graph.example),
-        has_state=bool(graph.state),
+        has_state=bool(graph.state or model.language),
         preprocess=model.preprocess
         if isinstance(model.preprocess, ImageRecipe | TextRecipe | ProcessorRecipe)
         else None,
         labels=None if model.labels is None else tuple(model.labels),
         multi_label=model.multi_label,
+        generation=model.language.spec if model.language and method == FORWARD else None,
+        alphabet=model.alphabet,
     )
     description_name, example_name = constant_names(method)
     contents = {description_name: description.model_dump_json().encode()}

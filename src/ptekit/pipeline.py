@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from ptekit.cache import Cache
 from ptekit.cache.key import export_key
-from ptekit.capture import capture
-from ptekit.data import DataSource, data_by_method, open_data, require_readable
+from ptekit.capture import capture_all
+from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import UsageError
 from ptekit.files import PathLike
 from ptekit.isolation import undisturbed_process
 from ptekit.job import Job
+from ptekit.language.spec import LEAST_CONTEXT
 from ptekit.models import ModelSource, load_methods
 from ptekit.models.shapes import parse_shapes
 from ptekit.plan import Plan
@@ -45,6 +46,7 @@ def export(
     text_columns: Sequence[str] = (),
     label_column: str | None = None,
     shapes: str | Sequence[str] = (),
+    context: int | None = None,
     weights: PathLike | None = None,
     plan: Plan | PathLike | None = None,
     quantizer: Quantizer | None = None,
@@ -58,7 +60,7 @@ def export(
     dry_run: bool = False,
     check: bool = True,
     check_samples: int | None = None,
-    max_drop: float = 1.0,
+    max_drop: float | None = None,
     min_sqnr: float | None = None,
     bare: bool = False,
     cache: bool = True,
@@ -77,6 +79,8 @@ def export(
         target = target or model.target
     if (is_auto := means_auto(precision)) and (not check or quantizer or quantized_io):
         raise UsageError("-p auto chooses by the check, with no quantizer or --quantized-io. Name a precision.")
+    if context is not None and context < LEAST_CONTEXT:
+        raise UsageError(f"--context is {context}. Give at least {LEAST_CONTEXT} tokens.")
     target, named, replayed = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
     require_data_early(model, target, named, has_data=data is not None)
     require_readable(data)
@@ -102,18 +106,18 @@ def export(
         with progress.stage("Load"):
             model = model.converted() if isinstance(model, QatModel) else model
             sources = load_methods(
-                model, args, kwargs, dynamic_shapes, input_shapes, weights=weights, dynamic=target.has_dynamic_shapes
+                *(model, args, kwargs, dynamic_shapes, input_shapes),
+                weights=weights,
+                dynamic=target.has_dynamic_shapes,
+                generates=not quantizer and (named or target.precisions()[0]) in target.generates_in,
+                context=context or (replayed.context if replayed else None),
             )
         with progress.stage("Capture"):
-            captured = {name: capture(source, has_loops=target.has_loops) for name, source in sources.items()}
+            captured = capture_all(sources, has_loops=target.has_loops)
             for method in captured.values():
                 require_one_path(method)
             job.first_plan(captured, quantizer, named)  # A stale plan is refused before the data is read.
-            datasets = {
-                name: open_data(own, captured[name], check_samples, text_columns, label_column)
-                for name, own in data_by_method(data, captured).items()
-                if own is not None
-            }
+            datasets = open_all(data, captured, check_samples, text_columns, label_column)
         with progress.stage("Cache") if store else nullcontext():
             key = store and export_key(captured, datasets, target, job)
             known = store.program(key, captured) if store and key else None

@@ -7,8 +7,11 @@ from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Literal
 
+from pydantic import Field
+
 from ptekit.binary import FORWARD
 from ptekit.files import PathLike, read_bytes, write_together
+from ptekit.language.spec import LEAST_CONTEXT
 from ptekit.precision import Precision
 from ptekit.schema import Schema
 
@@ -51,6 +54,8 @@ class Plan(Schema):
     precision: Precision
     fingerprint: str
     """A digest of the captured graph's structure. Weights' values do not enter it."""
+    context: int | None = Field(default=None, ge=LEAST_CONTEXT)
+    """For a model that writes text, unless the export names another."""
     rewrites: tuple[str, ...]
     widen: tuple[KeptNode, ...] = ()
     """Operations that are quantized to the target's next wider type."""

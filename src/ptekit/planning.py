@@ -8,6 +8,7 @@ from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.names import fingerprint
 from ptekit.errors import PtekitError, UsageError
+from ptekit.models import language_of
 from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.targets.base import Target
@@ -29,7 +30,9 @@ def plan_for(methods: Mapping[str, Captured], target: Target, precision: Precisi
         rewrites = () if target.folds_quantize else ("unfold_weights",)
     if given and given.widen and not target.widening(precision):
         raise PtekitError(f"{target} has no wider type than {precision}. Move the plan's widen into its keep_float.")
-    return given or Plan(target=str(target), precision=precision, fingerprint=own, rewrites=rewrites)
+    language = language_of(captured.model for captured in methods.values())
+    plan = given or Plan(target=str(target), precision=precision, fingerprint=own, rewrites=rewrites)
+    return plan.model_copy(update={"context": language.spec.context if language else None})
 
 
 def require_meaningful(plan: Plan, methods: Mapping[str, Captured], *, has_quantizer: bool, quantized_io: bool) -> None:
@@ -53,9 +56,10 @@ def _require_joinable(methods: Mapping[str, Captured], target: Target) -> None:
         raise PtekitError(f"a program for {target} has one method, forward. Export a file for each method.")
     if len({captured.precision for captured in methods.values()}) > 1:
         raise PtekitError("the methods are not all quantized alike. Export the float model, or a file for each.")
-    if len(methods) > 1 and (stateful := [name for name, captured in methods.items() if captured.graph.state]):
+    stateful = [name for name, captured in methods.items() if captured.graph.state]
+    if len(methods) > 1 and stateful and not target.shares_state:
         raise PtekitError(
-            f"the method {stateful[0]} updates a buffer, and methods cannot share state.\n"
+            f"the method {stateful[0]} updates a buffer, and on {target} methods cannot share state.\n"
             "  Pass that state as an input and return it, or export the method alone."
         )
 

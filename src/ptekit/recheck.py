@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ptekit.capture import Captured, capture
-from ptekit.data import DataSource, data_by_method, open_data, require_readable
+from ptekit.binary import FORWARD
+from ptekit.capture import Captured, capture_all
+from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike
 from ptekit.isolation import undisturbed_process
+from ptekit.language.corpus import Corpus
 from ptekit.models import ModelSource, load_methods
 from ptekit.models.model import Model
 from ptekit.models.shapes import with_shapes
@@ -18,13 +20,14 @@ from ptekit.precision import Precision
 from ptekit.program import GOLDEN_SUFFIX, companion_path
 from ptekit.progress import Progress
 from ptekit.report import CheckReport
-from ptekit.runtime.loaded import load
+from ptekit.runtime.loaded import LoadedProgram, load
 from ptekit.runtime.method import LoadedMethod
 from ptekit.tensors import tensors_in
 from ptekit.verify import require_pass, verify
 from ptekit.verify.gates import Criteria
 from ptekit.verify.golden import check_golden
 from ptekit.verify.subject import Subject
+from ptekit.verify.writing import WritingCheck
 from ptekit.warm_up import start_runtime
 
 
@@ -40,7 +43,7 @@ def check(
     weights: PathLike | None = None,
     precision: str | Precision | None = None,
     check_samples: int | None = None,
-    max_drop: float = 1.0,
+    max_drop: float | None = None,
     min_sqnr: float | None = None,
     verbose: bool = False,
     progress: Progress | None = None,
@@ -58,18 +61,17 @@ def check(
         with progress.stage("Load"):
             program = load(file)
             if model is not None:
-                sources = load_methods(model, args, kwargs, weights=weights)
-                subjects = [_subject(program.method(name), source, precision) for name, source in sources.items()]
+                captured = capture_all(_sources_like(program, model, args, kwargs, weights))
+                subjects = [_subject(program.method(name), own, precision) for name, own in captured.items()]
         with progress.stage("Check"):
             if model is None:
                 report = check_golden(program, _golden_path(Path(file).expanduser()), min_sqnr)
             else:
-                datasets = {
-                    subject.method: open_data(own, subject.captured, check_samples, text_columns, label_column)
-                    for subject, own in zip(subjects, data_by_method(data, sources).values(), strict=True)
-                    if own is not None
-                }
-                report = verify(subjects, datasets, criteria, progress).report
+                datasets = open_all(data, captured, check_samples, text_columns, label_column)
+                if corpus := Corpus.of(captured, datasets):
+                    report = WritingCheck(corpus, criteria, subjects[0].target, progress)(subjects).report
+                else:
+                    report = verify(subjects, datasets, criteria, progress).report
             require_pass(report, f"{file} failed its check.")
     return report
 
@@ -81,16 +83,24 @@ def _golden_path(file: Path) -> Path:
     return path
 
 
-def _subject(method: LoadedMethod, model: Model, precision: str | Precision | None) -> Subject:
-    captured = _capture_like(method, model)
+def _sources_like(
+    program: LoadedProgram, model: ModelSource, args: Any, kwargs: dict[str, Any] | None, weights: PathLike | None
+) -> dict[str, Model]:
+    about = program.method(FORWARD).metadata if FORWARD in program.method_names else None
+    if about and (spec := about.generation):
+        return load_methods(model, weights=weights, dynamic=spec.longest_call > 1, generates=True, context=spec.context)
+    sources = load_methods(model, args, kwargs, weights=weights)
+    return {name: _shaped_like(program.method(name), source) for name, source in sources.items()}
+
+
+def _subject(method: LoadedMethod, captured: Captured, precision: str | Precision | None) -> Subject:
     own = method.metadata.plan.precision if method.metadata else method.target.precisions()[0]
     gate = Precision.parse(precision or captured.precision or own)
     return Subject(method.binary, method.name, method.target, gate, captured, None, method.integer_io)
 
 
-def _capture_like(program: LoadedMethod, model: Model) -> Captured:
-    """Capture the model with the shapes that the file takes."""
+def _shaped_like(program: LoadedMethod, model: Model) -> Model:
     own = tensors_in((model.args, model.kwargs))
     if own and len(own) != len(program.inputs):
         raise PtekitError(f"{model.name} takes {len(own)} tensors, and the file {len(program.inputs)}. Check --model.")
-    return capture(with_shapes(model, [spec.model_copy(update={"name": ""}) for spec in program.inputs]))
+    return with_shapes(model, [spec.model_copy(update={"name": ""}) for spec in program.inputs])

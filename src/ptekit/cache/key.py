@@ -64,6 +64,7 @@ def _description(captured: Captured) -> Iterator[Any]:
     model = captured.model
     yield model.name, model.labels, model.multi_label, model.shares_example, captured.notes
     yield model.preprocess.model_dump_json() if isinstance(model.preprocess, Recipe) else None
+    yield model.language and model.language.spec.to_json(), model.alphabet
     yield captured.signature.to_json(), captured.graph.vanishing, list(map(str, captured.guards.assumptions()))
     yield from captured.graph.example
 

@@ -82,6 +82,10 @@ class Captured:
         return found[:2]
 
 
+def capture_all(methods: Mapping[str, Model], *, has_loops: bool = True) -> dict[str, Captured]:
+    return {name: capture(model, has_loops=has_loops) for name, model in methods.items()}
+
+
 def capture(model: Model, *, has_loops: bool = True) -> Captured:
     """`has_loops` says whether the graph may hold one."""
     require_converted(model.module)

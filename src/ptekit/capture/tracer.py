@@ -55,7 +55,8 @@ class Tracer:
                     )
         except PtekitError as error:
             if watch.shadows <= self.shadows:
-                self._counters()  # Eager's own error is clearer than the tracer's, where there is one.
+                if not self.model.language:  # Its operators cannot run.
+                    self._counters()  # Eager's own error is clearer than the tracer's, where there is one.
                 raise self._with_the_change(error, watch) from error.__cause__
             return replace(self, shadows=self.shadows | watch.shadows).trace()
         draws_in_python = generators != _generators()

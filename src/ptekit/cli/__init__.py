@@ -23,12 +23,15 @@ File = Annotated[Path, typer.Argument(help="A .pte file.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and progress on stderr.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' logs, and tracebacks.")]
 Data = Annotated[
-    str | None, typer.Option(help="A folder of images or audio, a table of sentences, an .npz, or 'random'.")
+    str | None, typer.Option(help="A folder of images or audio, a text, a table of sentences, an .npz, or 'random'.")
 ]
 TextColumn = Annotated[list[str] | None, typer.Option(help="The table's text column. Give it twice for pairs.")]
 LabelColumn = Annotated[str | None, typer.Option(help="The table's label column.")]
 Weights = Annotated[str | None, typer.Option(help="A state dict or safetensors file to load strictly, or 'random'.")]
-MaxDrop = Annotated[float, typer.Option(help="The points of the task's metric that quantization may cost.")]
+MaxDrop = Annotated[
+    float | None,
+    typer.Option(help="What quantization may cost.  [default: 1 point of the task's metric, or 5% of perplexity]"),
+]
 MinSqnr = Annotated[
     float | None, typer.Option(help="The least SQNR in dB.  [default: fp32 50, tf32 and fp16 30, else 20]")
 ]
@@ -67,8 +70,11 @@ def export(
     shape: Annotated[
         list[str] | None, typer.Option(help="An input's shape: 1x3x224x224, ids=1x1..256 or 1..8x16:int64. Repeatable.")
     ] = None,
+    context: Annotated[
+        int | None, typer.Option(help="A language model's most tokens, prompt and answer.  [default: up to 2048]")
+    ] = None,
     weights: Weights = None,
-    max_drop: MaxDrop = 1.0,
+    max_drop: MaxDrop = None,
     min_sqnr: MinSqnr = None,
     check_samples: CheckSamples = None,
     no_check: Annotated[bool, typer.Option("--no-check", help="Write the file without running it.")] = False,
@@ -122,6 +128,7 @@ def export(
             text_columns=text_column or (),
             label_column=label_column,
             shapes=shape or (),
+            context=context,
             weights=weights,
             plan=plan,
             compile_specs={key: value for key, _, value in (spec.partition("=") for spec in compile_spec or ())},
@@ -174,6 +181,38 @@ def run(
 
 
 @app.command()
+def generate(
+    file: File,
+    prompt: Annotated[str, typer.Argument(help="A text, a recording for a speech model, or - to read stdin.")],
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens to write.  [default: 256; with an encoder, all that fit]")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(help="Sample at this temperature.  [default: 0, or 1 with --top-k or --top-p]")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample among this many of the likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample among the likeliest tokens up to this share.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Make sampling repeatable.")] = None,
+    system: Annotated[str | None, typer.Option(help="A system message for the chat template.")] = None,
+    no_chat: Annotated[bool, typer.Option("--no-chat", help="Continue the prompt as it is, with no template.")] = False,
+    language: Annotated[str | None, typer.Option(help="A recording's language, such as en.  [default: detect]")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Write text with a language or speech model's program, on this host."""
+    from ptekit.cli.output import Output
+    from ptekit.warm_up import start_runtime
+
+    with Output(as_json=as_json, verbose=verbose) as out:
+        start_runtime(verbose=verbose)
+        from ptekit.cli.generate import generate_text
+
+        sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        options = {"max_new_tokens": max_new_tokens, "system": system, "chat": not no_chat, "language": language}
+        generate_text(file, sys.stdin.read() if prompt == "-" else prompt, sampling | options, out, verbose=verbose)
+
+
+@app.command()
 def check(
     file: File,
     model: Annotated[str | None, typer.Option(help=f"Compare with this model, not the golden cases. {_MODELS}")] = None,
@@ -184,7 +223,7 @@ def check(
     precision: Annotated[
         str | None, typer.Option("--precision", "-p", help="The precision of a file that does not state its own.")
     ] = None,
-    max_drop: MaxDrop = 1.0,
+    max_drop: MaxDrop = None,
     min_sqnr: MinSqnr = None,
     check_samples: CheckSamples = None,
     as_json: Json = False,

@@ -65,6 +65,19 @@ class Output(Progress):
     def finish(self, stage: str, seconds: float) -> None:
         self._console.print(f"{stage:<11}{seconds:.1f} s", style="dim")
 
+    def stream(self, text: str) -> None:
+        """Show part of a result as it comes. Beside a JSON document, that is progress."""
+        self._live.stop()
+        print(
+            printable(text, keep="\t"), end="", file=self._console.file if self._as_json else self._stdout, flush=True
+        )
+
+    def close_stream(self, document: dict[str, Any], summary: str) -> None:
+        self.stream("\n")
+        self._console.print(summary, style="dim")
+        if self._as_json:
+            self.result(document, ())
+
     def result(self, document: dict[str, Any], rows: Iterable[Row]) -> None:
         self._live.stop()
         print(json.dumps(document, indent=2) if self._as_json else as_text(rows), file=self._stdout)

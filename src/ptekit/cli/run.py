@@ -12,11 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ptekit.cli.generate import STOPS
 from ptekit.data.batching import join_rows, split
 from ptekit.data.npz import match_arrays
 from ptekit.errors import PtekitError, UsageError, explained
 from ptekit.files import write_together
 from ptekit.isolation import undisturbed_process
+from ptekit.language.generate import writes_text
 from ptekit.metadata import Metadata
 from ptekit.report.terminal import Row
 from ptekit.runtime.loaded import load
@@ -41,7 +43,12 @@ def run_file(
     if output and output.suffix.lower() != ".npz":
         raise UsageError(f"the outputs are saved as NumPy arrays. Name a file that ends in .npz, not {output}.")
     with undisturbed_process(verbose=verbose):
-        program = load(file).method(method)
+        program = (whole := load(file)).method(method)
+        is_raw = method or output or not inputs or Path(inputs[0]).suffix.lower() in (".npy", ".npz")
+        if writes_text(program.metadata) and not is_raw and pair is None:
+            answers = [{"input": text, **whole.generate(text).to_dict()} for text in inputs]
+            document = {"file": str(file), "evidence": program.target.evidence(), "results": answers}
+            return document, [row for answer in answers for row in _text_rows(answer)]
         calls = [(name, rows, program.run(tensors)) for name, tensors, rows in _calls(program, inputs, pair)]
     count = len(calls[0][2])
     names = program.metadata.signature.output_names if program.metadata else [f"output.{i}" for i in range(count)]
@@ -125,6 +132,12 @@ def _rows(result: dict[str, Any]) -> Iterator[Row]:
         shown = [f"{v:.4g}" if isinstance(v, float) else str(v) for v in output["values"][:_MOST_VALUES_SHOWN]]
         more = ", ..." if len(output["values"]) > len(shown) else ""
         yield "Output", f"{output['name']}: {output['dtype']}{output['shape']} = {', '.join(shown)}{more}"
+
+
+def _text_rows(answer: dict[str, Any]) -> Iterator[Row]:
+    yield from (("Input", answer["input"]), ("Text", answer["text"]))
+    if answer["stop"] != "end":
+        yield "Note", STOPS[answer["stop"]]
 
 
 def _save(path: Path, names: Sequence[str], calls: Sequence[Tensors]) -> None:

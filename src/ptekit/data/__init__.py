@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured
-from ptekit.data import folder, npz, table
+from ptekit.data import folder, npz, table, text
 from ptekit.data.batching import Piece, Sample, join_rows
 from ptekit.data.labels import Classes
 from ptekit.data.samples import SampleReader
@@ -23,6 +23,7 @@ from ptekit.data.sampling import Spool, reservoir
 from ptekit.errors import PtekitError
 from ptekit.files import PathLike
 from ptekit.invent import invent_inputs
+from ptekit.language.spec import ENCODE
 
 DataSource = PathLike | Iterable[Any]
 
@@ -68,7 +69,19 @@ class Dataset:
         return join_rows(chain.from_iterable(source() for source in sources), self.reader.signature)
 
 
-def data_by_method(data: DataSource | None, names: Collection[str]) -> Mapping[str, DataSource | None]:
+def open_all(
+    data: DataSource | None,
+    methods: Mapping[str, Captured],
+    wanted: int | None,
+    text_columns: Sequence[str],
+    label_column: str | None,
+) -> dict[str, Dataset]:
+    has_encoder = ENCODE in methods and methods[ENCODE].model.language
+    given = _by_method(data, [ENCODE] if has_encoder else methods).items()
+    return {name: open_data(x, methods[name], wanted, text_columns, label_column) for name, x in given if x is not None}
+
+
+def _by_method(data: DataSource | None, names: Collection[str]) -> Mapping[str, DataSource | None]:
     """With several methods, a dict gives each its own data. Other data is for `forward`, or if random for all."""
     if len(names) == 1 and not (isinstance(data, Mapping) and list(data) == list(names)):
         return dict.fromkeys(names, data)
@@ -100,7 +113,11 @@ def open_data(
     """Select samples evenly from all of `data`, so that its order does not matter: 1,000, or `wanted` if more."""
     size = max(_SELECTED, wanted or 0)
     reader = SampleReader(captured.model, captured.signature, Classes.of(captured))
-    if not isinstance(data, str | os.PathLike):
+    language = captured.model.language
+    if language and not language.spec.has_encoder and not (isinstance(data, str) and data == RANDOM):
+        passages = reservoir(text.read(data, language.spec, reader, text_columns), size)
+        dataset = Dataset([partial(list, [piece]) for piece in passages], reader)
+    elif not isinstance(data, str | os.PathLike):
         dataset = _from_stream([data] if isinstance(data, Tensor | np.ndarray | Mapping) else data, reader, size)
     elif data == RANDOM:
         made_up = [partial(_random_piece, captured, seed) for seed in range(_RANDOM_SAMPLES)]

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.data.samples import SampleReader
-from ptekit.errors import PtekitError
-from ptekit.preprocess import Recipe
+from ptekit.data.transcripts import transcripts
+from ptekit.errors import PtekitError, explained
+from ptekit.preprocess import ProcessorRecipe, Recipe
 from ptekit.preprocess.media import SUFFIXES
 
 
@@ -21,15 +22,34 @@ def read(root: Path, reader: SampleReader) -> Iterator[tuple[Path, Any, str]]:
             f"{root} is a folder, but {reader.model.name} has no preprocessing for pictures or sound.\n"
             "  Pass a table for a text model or tensors in an .npz file, or give a ptekit.Model its preprocess."
         )
-    files = list(_walk(root, SUFFIXES[medium]))
+    files = list(walk(root, SUFFIXES[medium]))
     if not files:
         raise PtekitError(f"{root} holds no {medium} files ({', '.join(sorted(SUFFIXES[medium]))}).")
+    if isinstance(preprocess, ProcessorRecipe) and medium == "audio" and reader.model.has_text_labels:
+        return _with_transcripts(root, files, preprocess, reader)
     folders = [parts[0] if len(parts := file.relative_to(root).parts) > 1 else "" for file in files]
     labels = _labels(set(folders), root, reader)
     return ((file, labels.get(folder), str(file)) for file, folder in zip(files, folders, strict=True))
 
 
-def _walk(root: Path, suffixes: frozenset[str]) -> Iterator[Path]:
+def _with_transcripts(
+    root: Path, files: list[Path], recipe: ProcessorRecipe, reader: SampleReader
+) -> Iterator[tuple[Path, Any, str]]:
+    import soundfile
+
+    said, seconds = (
+        transcripts(root, files),
+        recipe.longest(reader.signature.inputs[0]) / recipe.config["sampling_rate"],
+    )
+    for file in files:
+        with explained(f"cannot read the recording {file}"):
+            is_cut = soundfile.info(file).duration > seconds
+        if is_cut:
+            reader.notes.append(f"Recordings of more than {seconds:g} s were cut, and their transcripts not used.")
+        yield file, None if is_cut else said.get(file), str(file)
+
+
+def walk(root: Path, suffixes: frozenset[str]) -> Iterator[Path]:
     visited = set()
     for folder, subfolders, names in os.walk(root, followlinks=True):
         is_new = os.path.realpath(folder) not in visited  # Links may form a loop.

@@ -89,7 +89,7 @@ class SampleReader:
         return [replace(piece, labels=self._class_indices(piece.labels)) for piece in pieces]
 
     def _class_indices(self, labels: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
-        if self.model.metric or labels is None:
+        if self.model.metric or self.model.has_text_labels or labels is None:
             return labels
         indices = tuple(self.classes.index(label) for label in labels) if self.classes else (None,)
         return None if None in indices else indices

@@ -28,22 +28,34 @@ _LINES_ABOVE_HEADER = 20
 def read(
     path: Path, reader: SampleReader, text_columns: Sequence[str], label_column: str | None
 ) -> Iterator[tuple[Any, Any, str]]:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise PtekitError(
-            f"cannot read {path} as data. Pass a folder, or a file ending in .npz, {', '.join(_SUFFIXES)}."
-        )
+    _require_table(path)
     preprocess = reader.model.preprocess
     if preprocess is None or (isinstance(preprocess, Recipe) and preprocess.medium != "text"):
         raise PtekitError(
             f"{path} holds sentences, but {reader.model.name} has no tokenizer. Pass a folder or an .npz."
         )
+    return entries(path, text_columns, label_column, reader.notes)
+
+
+def _require_table(path: Path) -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise PtekitError(
+            f"cannot read {path} as data. Pass a folder, or a file ending in .npz, {', '.join(_SUFFIXES)}."
+        )
+
+
+def entries(
+    path: Path, text_columns: Sequence[str], label_column: str | None, notes: list[str]
+) -> Iterator[tuple[Any, Any, str]]:
+    """Give each row's text or pair of texts, its label and its place."""
+    _require_table(path)
     wanted = [_plain(name) for name in text_columns]
     with explained(f"cannot read {path}", "Save it as UTF-8."), path.open(encoding="utf-8-sig", newline="") as file:
         rows = _rows(path, file, wanted)
         if (first := next(rows, None)) is None:
             return
         texts = _text_columns(path, list(first[1]), wanted)
-        label = _label_column(path, [name for name in first[1] if name not in texts], label_column, reader.notes)
+        label = _label_column(path, [name for name in first[1] if name not in texts], label_column, notes)
         for number, row in chain([first], rows):
             item = [str(row.get(name) or "").strip() for name in texts]
             if any(item):

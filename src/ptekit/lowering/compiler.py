@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.export import ExportedProgram
 
+from ptekit import attention  # noqa: F401  It defines operators that a graph may hold.
 from ptekit.binary import Binary
 from ptekit.errors import explained
 from ptekit.nodes import operator_name, origin

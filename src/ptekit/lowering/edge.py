@@ -9,6 +9,7 @@ from typing import Any
 from executorch import exir
 from executorch.exir.backend.partitioner import Partitioner, PartitionResult
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.exir.passes.quantize_io_pass import quantize_input, quantize_output
 from torch import fx
@@ -16,9 +17,11 @@ from torch.export import ExportedProgram
 
 from ptekit.errors import PtekitError
 from ptekit.integer_io import IntegerIo
+from ptekit.lowering.caches import add_caches
 from ptekit.nodes import is_conversion, operator_name, origin, restore_origins
 from ptekit.targets.flow import Flow, Lowering, LowerOptions, VanishingAxes
 from ptekit.upstream.exir import lift_constants, pythons_remainders
+from ptekit.upstream.segments import sharing_constants
 from ptekit.upstream.vanishing import emitting_vanishing_axes
 
 
@@ -59,10 +62,16 @@ def to_executorch(
     edge: exir.EdgeProgramManager, *, inline_delegates: bool, vanishing: Mapping[str, VanishingAxes] = {}
 ) -> exir.ExecutorchProgramManager:
     # By default a buffer that the model updates starts out uninitialized.
-    has_state = any(program.graph_signature.buffers_to_mutate for program in programs_of(edge))
+    programs = programs_of(edge)
+    has_state = any(program.graph_signature.buffers_to_mutate for program in programs)
     passes = [pythons_remainders, *([InitializedMutableBufferPass([""])] if has_state else [])]
-    config = exir.ExecutorchBackendConfig(passes=passes, extract_delegate_segments=not inline_delegates)
-    with emitting_vanishing_axes(vanishing):
+    has_caches = add_caches(programs)
+    # Methods may share one arena for their activations, so their state needs another.
+    planning = MemoryPlanningPass(share_mutable_buffers=len(programs) > 1 and (has_state or has_caches))
+    config = exir.ExecutorchBackendConfig(
+        passes=passes, memory_planning_pass=planning, extract_delegate_segments=not inline_delegates
+    )
+    with emitting_vanishing_axes(vanishing), sharing_constants():
         return edge.to_executorch(config)
 
 

@@ -24,6 +24,8 @@ def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
     def reason(node: fx.Node) -> str:
         if (number := origin(node)) is not None and number in kept:
             return kept[number]
+        if operator_name(node).startswith("ptekit::"):
+            return "runs as ExecuTorch's own kernels for language models"
         if is_conversion(node):
             return "converts between integers and floats"
         return lowering.refusal(node) or ("the delegate has no such operator" if partitions else "nothing is delegated")

@@ -14,10 +14,11 @@ from huggingface_hub.errors import CacheNotFound
 
 from ptekit.errors import PtekitError, did_you_mean, explained
 from ptekit.models import Request
+from ptekit.models.methods import as_methods
 from ptekit.models.model import Model
 
 
-def load(name: str, request: Request) -> Model:
+def load(name: str, request: Request) -> Model | dict[str, Model]:
     folder = Path(name).expanduser()
     if folder.is_file():
         raise PtekitError(f"{name} is not a model that can be built. Use file.py:factory, with --weights {name}.")
@@ -26,9 +27,10 @@ def load(name: str, request: Request) -> Model:
         config = json.loads(config_file.read_bytes())
         library = "timm" if "architecture" in config and "pretrained_cfg" in config else "transformers"
     with explained(f"cannot load {name} with {library}"):
-        model: Model = import_module(f"ptekit.models.{library}").load(str(folder) if folder.is_dir() else name, request)
+        model = import_module(f"ptekit.models.{library}").load(str(folder) if folder.is_dir() else name, request)
     # The name travels inside the file, where the user's folders do not belong.
-    return replace(model, name=folder.resolve().name if folder.is_dir() else name)
+    name = folder.resolve().name if folder.is_dir() else name
+    return as_methods(model, name) if isinstance(model, dict) else replace(model, name=name)
 
 
 def _download_config(name: str) -> Path:

@@ -11,6 +11,8 @@ from torch import nn
 
 from ptekit.binary import FORWARD
 from ptekit.errors import PtekitError
+from ptekit.language.eager import LanguageModel
+from ptekit.language.spec import Alphabet
 from ptekit.preprocess import Recipe
 from ptekit.tensors import named_leaves
 
@@ -39,6 +41,10 @@ class Model:
     """What the report should say about how the model was set up."""
     method: str = FORWARD
     """The module's method to export. A bound method, given as `module`, sets both."""
+    language: LanguageModel | None = None
+    """Set by ptekit on each method of a program that writes text."""
+    alphabet: Alphabet | None = None
+    """Set by ptekit on a speech model that was trained with CTC."""
 
     def __post_init__(self) -> None:
         if inspect.ismethod(bound := self.module) and isinstance(bound.__self__, nn.Module):
@@ -54,6 +60,10 @@ class Model:
         object.__setattr__(self, "name", self.name or type(self.module).__name__)
         if self.labels is not None:
             object.__setattr__(self, "labels", tuple(map(str, self.labels)))
+
+    @property
+    def has_text_labels(self) -> bool:
+        return bool(self.language or self.alphabet)
 
     def call_signature(self) -> inspect.Signature:
         return inspect.signature(getattr(self.module, self.method))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import json
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,9 @@ import transformers
 from torch.export import Dim
 
 from ptekit.errors import PtekitError
+from ptekit.language.spec import Alphabet
 from ptekit.models import Request
+from ptekit.models.generating import methods_of, writes_text
 from ptekit.models.model import Model
 from ptekit.preprocess import ProcessorRecipe, TextRecipe
 from ptekit.tensors import tensors_in
@@ -22,10 +25,11 @@ FIXED_TOKENS = 128
 """The length of the example text, and of every text on a target without dynamic shapes."""
 _TOKENS_IF_UNLIMITED = 512
 _LONGEST_RECORDING_SECONDS = 30
+_FOR_A_CACHE = "To generate text, use a target and precision that docs/language.md lists, and no --shape."
 _NO_HUB_CODE: dict[str, Any] = {"trust_remote_code": False}
 
 
-def load(name: str, request: Request) -> Model:
+def load(name: str, request: Request) -> Model | dict[str, Model]:
     config = transformers.AutoConfig.from_pretrained(name, **_NO_HUB_CODE)
     module, missing = _module(name, config, request)
     notes: tuple[str, ...] = ()
@@ -33,9 +37,15 @@ def load(name: str, request: Request) -> Model:
         config.architectures = None  # An embedding model often keeps the name of the class that it was made from.
         module, missing = _module(name, config, request)
         notes = ("The checkpoint has no language-model head, so the file gives the encoder's outputs.",)
+    if request.generates and writes_text(module):
+        if missing:
+            raise _lacking(name, missing)
+        return _generating(module, name, request)
     if config.is_encoder_decoder and module.can_generate():
         module = module.get_encoder()
-        notes = ("Only the encoder of this encoder-decoder model is in the file.",)
+        notes = (f"Only the encoder of this encoder-decoder model is in the file. {_FOR_A_CACHE}",)
+    elif writes_text(module):
+        notes = (f"The file is one pass with no cache. {_FOR_A_CACHE}",)
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # Nothing would read the cache.
@@ -46,15 +56,60 @@ def load(name: str, request: Request) -> Model:
         multi_label=getattr(config, "problem_type", None) in ("multi_label_classification", "regression"),
         notes=notes,
     )
-    try:
-        model = (_with_text if module.main_input_name == "input_ids" else _with_media)(model, name, request)
-    except OSError:
-        model = replace(model, notes=(*notes, "The model comes with no tokenizer or processor, so it takes tensors."))
+    model = _with_preprocessing(model, name, request)
     if missing and (not model.kwargs or _reaches_output(model, missing)):
-        raise PtekitError(
-            f"{name} has no values for {', '.join(list(missing)[:3])}, which would be random. Pass --weights."
-        )
-    return model
+        raise _lacking(name, missing)
+    return replace(model, alphabet=_alphabet(name, config)) if type(module).__name__.endswith("ForCTC") else model
+
+
+def from_module(module: Any, request: Request) -> Model | dict[str, Model]:
+    """For a model that the caller has loaded, and given no inputs for. Its tokenizer comes from where it did."""
+    if not writes_text(module):
+        return Model(module)
+    if any(x.dtype != torch.float32 for x in module.parameters()):
+        raise PtekitError("a model that writes text must be in float32. Load it with dtype=torch.float32.")
+    return _generating(module, module.name_or_path, request)
+
+
+def _generating(module: Any, name: str, request: Request) -> dict[str, Model]:
+    encoder = (
+        _with_preprocessing(Model(module.get_encoder()), name, request) if module.config.is_encoder_decoder else None
+    )
+    return methods_of(module, _tokenizer(name), encoder, request)
+
+
+def _with_preprocessing(model: Model, name: str, request: Request) -> Model:
+    with suppress(OSError):
+        if model.module.main_input_name != "input_ids":
+            return _with_media(model, name, request)
+        if tokenizer := _tokenizer(name):
+            return _with_text(model, tokenizer, request)
+    return replace(model, notes=(*model.notes, "The model comes with no tokenizer or processor, so it takes tensors."))
+
+
+def _lacking(name: str, missing: dict[str, torch.Tensor]) -> PtekitError:
+    return PtekitError(
+        f"{name} has no values for {', '.join(list(missing)[:3])}, which would be random. Pass --weights."
+    )
+
+
+def _tokenizer(name: str) -> Any:
+    with suppress(OSError, ValueError):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **_NO_HUB_CODE) if name else None
+        # Where its files are missing, transformers hands out a tokenizer that knows only the special tokens.
+        if hasattr(tokenizer, "backend_tokenizer") and len(tokenizer) > len(set(tokenizer.all_special_tokens)):
+            return tokenizer
+    return None
+
+
+def _alphabet(name: str, config: Any) -> Alphabet | None:
+    with suppress(OSError, ValueError, TypeError):
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **_NO_HUB_CODE)
+        if space := getattr(tokenizer, "word_delimiter_token", None):
+            letters = (x or "" for x in tokenizer.convert_ids_to_tokens(list(range(config.vocab_size))))
+            read = (" " if x == space else "" if x == tokenizer.pad_token else x for x in letters)
+            return Alphabet(letters=tuple(x.lower() if tokenizer.do_lower_case else x for x in read))
+    return None
 
 
 def _module(name: str, config: Any, request: Request) -> tuple[Any, dict[str, torch.Tensor]]:
@@ -78,11 +133,7 @@ def _reaches_output(model: Model, missing: dict[str, torch.Tensor]) -> bool:
     return any(x.isnan().any() for x in tensors_in(model.module(**model.kwargs)))
 
 
-def _with_text(model: Model, name: str, request: Request) -> Model:
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **_NO_HUB_CODE)
-    # Where its files are missing, transformers hands out a tokenizer that knows only the special tokens.
-    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(set(tokenizer.all_special_tokens)):
-        raise FileNotFoundError("no tokenizer.json")
+def _with_text(model: Model, tokenizer: Any, request: Request) -> Model:
     wanted = {"input_ids", "attention_mask", *tokenizer.model_input_names}
     inputs: Any = [key for key in inspect.signature(model.module.forward).parameters if key in wanted]
     config: Any = model.module.config

@@ -38,6 +38,13 @@ def read_audio(path: str | Path, rate: int) -> Waveform:
     return np.asarray(resample_poly(channels.mean(axis=1), rate, own_rate), dtype=np.float32)
 
 
+def quietest_moment(waveform: Waveform, rate: int) -> int:
+    """Find the middle of the quietest fifth of a second in the last third."""
+    start, span = 2 * len(waveform) // 3, min(rate // 5, len(waveform) // 6 + 1)
+    energy = np.cumsum(np.square(waveform[start:], dtype=np.float64))
+    return start + int((energy[span:] - energy[:-span]).argmin()) + span // 2 + 1
+
+
 def made_up_image(rng: np.random.Generator, size: int = 256) -> Image.Image:
     """Draw overlapping discs of all sizes, which have the edges and the spectrum of a photograph."""
     image = Image.new("RGB", (size, size), "grey")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal, cast
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ptekit.errors import PtekitError, explained
-from ptekit.preprocess.media import made_up_audio, made_up_image, read_audio, read_image
+from ptekit.preprocess.media import Waveform, made_up_audio, made_up_image, quietest_moment, read_audio, read_image
 from ptekit.preprocess.recipe import Medium, Recipe
 from ptekit.signature import TensorSpec
 from ptekit.tensors import Tensors
@@ -57,6 +58,22 @@ class ProcessorRecipe(Recipe):
         if not may_cut and (max(excess) > 0 or len(waveform) > getattr(self._processor, "n_samples", len(waveform))):
             raise PtekitError(f"{item} is longer than the program takes ({spec}). Split the recording.")
         return (functional.pad(x, [amount for extra in reversed(excess) for amount in (0, -extra)]),)
+
+    def longest(self, spec: TensorSpec) -> int:
+        """Give the most samples of sound that one call takes."""
+        return spec.sizes_at(1)[1] if len(spec.shape) == 2 else int(getattr(self._processor, "n_samples", 1 << 62))
+
+    def windows(self, item: Any, spec: TensorSpec) -> Iterator[Waveform]:
+        """Cut a recording into parts that fit, at quiet moments. An array is mono, and at the model's own rate."""
+        rate, longest = self.config["sampling_rate"], self.longest(spec)
+        waveform = item if isinstance(item, np.ndarray) else read_audio(item, rate)
+        if waveform.ndim != 1 or not len(waveform) or not np.isfinite(waveform).all():
+            raise PtekitError("the recording is empty, holds NaN, or is an array with more than one axis.")
+        while len(waveform) > longest:
+            end = quietest_moment(waveform[:longest], rate)
+            yield waveform[:end]
+            waveform = waveform[end:]
+        yield waveform
 
     def _process(self, item: Any) -> Tensor:
         rate = {"sampling_rate": self.config["sampling_rate"]} if self.medium == "audio" else {}

@@ -17,7 +17,7 @@ from ptekit.tensors import Tensors
 TokenInput = Literal["input_ids", "attention_mask", "token_type_ids"]
 
 _FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-_SENTENCES = (
+SENTENCES = (
     "The train left the station ten minutes late.",
     "I loved every minute of it, and would gladly go again.",
     "The soup was cold and the waiter was rude.",
@@ -70,7 +70,7 @@ class TextRecipe(Recipe):
     def _make_up(self, rng: np.random.Generator, spec: TensorSpec) -> Any:
         """Some texts fill the length and some leave padding; some are pairs, for a model that tells them apart."""
         count = max(1, round(spec.sizes_at(1)[1] / 12 * rng.uniform(0.1, 1.3)))
-        sentences = [_SENTENCES[index] for index in rng.integers(len(_SENTENCES), size=count)]
+        sentences = [SENTENCES[index] for index in rng.integers(len(SENTENCES), size=count)]
         if "token_type_ids" in self.inputs and count > 1 and rng.random() < 0.5:
             return sentences[0], " ".join(sentences[1:])
         return " ".join(sentences)

@@ -64,23 +64,32 @@ def _rows(layer: fx.Node, x: Tensor) -> Tensor | None:
 def compensated(weight: Tensor, covariances: Tensor, to_grid: Callable[[Tensor], Tensor]) -> Tensor:
     """`to_grid` rounds a matrix that has a row for each of the weight's."""
     groups, count, _ = covariances.shape
-    level = covariances.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-20).reshape(-1, 1, 1)
-    inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariances / level + _DAMPING * torch.eye(count)))
-    spread = torch.linalg.cholesky(inverse, upper=True)
-    spread = spread / spread.diagonal(dim1=1, dim2=2).unsqueeze(2)
-    rest = weight.detach().float().reshape(groups, -1, count).clone()
-    for start in range(0, count, _BLOCK):
-        end = min(start + _BLOCK, count)
-        errors = torch.empty_like(rest[..., start:end])
-        for column in range(start, end):
-            exact = rest[..., column : column + 1]
-            errors[..., column - start] = (exact - to_grid(exact.flatten(0, 1)).reshape(exact.shape))[..., 0]
-            rest[..., column:end] -= errors[..., column - start, None] * spread[:, None, column, column:end]
-        rest[..., end:] -= errors @ spread[:, start:end, end:]
+    columns = weight.detach().float().reshape(groups, -1, count).mT.clone(memory_format=torch.contiguous_format)
+    rest = spread_errors(columns, covariances, lambda _, x: to_grid(x.reshape(-1, 1)).reshape(x.shape)).mT
     # It is greedy, so a short row may do better with plain rounding.
     nearest = to_grid(weight.detach().flatten(1)).reshape(rest.shape)
     ours, plain = (row_noise(x - weight.detach().reshape(rest.shape), covariances) for x in (rest, nearest))
     return torch.where((ours < plain).unsqueeze(2), rest, nearest).reshape(weight.shape).to(weight.dtype)
+
+
+def spread_errors(columns: Tensor, covariances: Tensor, to_grid: Callable[[int, Tensor], Tensor]) -> Tensor:
+    """Round `columns` [groups, inputs, rows] in place, one input after another. `to_grid` is told which."""
+    count = columns.shape[1]
+    level = covariances.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-20).reshape(-1, 1, 1)
+    # The upper Cholesky factor of an inverse is the inverse of a factor taken from the far end.
+    factor = torch.linalg.cholesky((covariances / level + _DAMPING * torch.eye(count)).flip(1, 2)).flip(1, 2)
+    spread = torch.linalg.solve_triangular(factor, torch.eye(count), upper=True)
+    shares = (spread / spread.diagonal(dim1=1, dim2=2).unsqueeze(2)).mT.contiguous()
+    for start in range(0, count, _BLOCK):
+        block = columns[:, start : (end := min(start + _BLOCK, count))]
+        errors = torch.empty_like(block)
+        for done, column in enumerate(range(start, end)):
+            own = block[:, done : done + 1].baddbmm_(shares[:, column, None, start:column], errors[:, :done], alpha=-1)
+            rounded = to_grid(column, own[:, 0])
+            torch.sub(own[:, 0], rounded, out=errors[:, done])
+            block[:, done] = rounded
+        columns[:, end:].baddbmm_(shares[:, end:, start:end], errors, alpha=-1)
+    return columns
 
 
 def row_noise(errors: Tensor, covariances: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ from ptekit.tensors import Tensors, fresh_copies
 from ptekit.upstream.torch_internals import holds_a_graph
 
 # A confident prediction has almost no gradient, so that at 1 a few doubtful samples would decide every range.
-_TEMPERATURE = 2.0
+TEMPERATURE = 2.0
 # A channel this far below its output's power counts as an output of its own.
 _QUIET_SHARE = 0.02
 
@@ -59,7 +58,7 @@ class Survey:
             for number, inputs in enumerate(samples):
                 with torch.enable_grad():
                     (run := _Recorded(graph.module)).run(*fresh_copies(inputs))
-                    gradients = run.gradients(partial(_seed, generator=generator), is_classifier)
+                    gradients = run.gradients(generator, is_classifier)
                 self._add(run.values, gradients)
                 if number == 0:
                     self.first_inputs = inputs
@@ -98,14 +97,15 @@ def _digest(x: Tensor) -> Tensor:
     return torch.stack([x.mean(), x.abs().mean(), *x.aminmax(), x.norm() / x.numel() ** 0.5]).double()
 
 
-def _seed(output: Tensor, is_scores: bool, generator: torch.Generator) -> Tensor:
-    """A random direction. On average, the squared gradients along it weigh an error by what it costs.
+def random_direction(output: Tensor, temperature: float | None, generator: torch.Generator) -> Tensor:
+    """On average, the squared gradients along it weigh an error by what it costs.
 
-    For class scores that is the divergence of the probabilities, and otherwise the noise against the signal.
+    For class scores, which have a `temperature`, that is the divergence of the probabilities, and otherwise the noise
+    against the signal.
     """
     noise, output = torch.randn(output.shape, generator=generator).sign(), output.detach().float().nan_to_num(0, 0, 0)
-    if is_scores and output.min() < 0:
-        chances = (output / _TEMPERATURE).softmax(-1)
+    if temperature and output.min() < 0:
+        chances = (output / temperature).softmax(-1)
         noise = noise * chances.sqrt()
         return (noise - chances * noise.sum(-1, keepdim=True)) * math.sqrt(output.shape[-1] / output.numel())
     power = output.square().mean()
@@ -131,11 +131,12 @@ class _Recorded(fx.Interpreter):
             value = self.values[n] = value if value.requires_grad else value.detach().clone().requires_grad_()
         return value
 
-    def gradients(self, seed: Any, is_classifier: bool) -> dict[fx.Node, Tensor | None]:
+    def gradients(self, generator: torch.Generator, is_classifier: bool) -> dict[fx.Node, Tensor | None]:
         results = self.graph.output_node().all_input_nodes
         ends = {end: is_classifier and end is results[0] for result in results for end in self._last_floats(result)}
         outputs = [self.values[end] for end in ends]
-        seeds = [seed(x, is_scores).to(x.dtype) for x, is_scores in zip(outputs, ends.values(), strict=True)]
+        temperatures = (TEMPERATURE if is_scores else None for is_scores in ends.values())
+        seeds = [random_direction(x, own, generator).to(x.dtype) for x, own in zip(outputs, temperatures, strict=True)]
         with suppress(RuntimeError):  # An operator has no derivative, so all values count alike.
             found = torch.autograd.grad(outputs, list(self.values.values()), seeds, allow_unused=True)
             return dict(zip(self.values, found, strict=True))

@@ -40,6 +40,8 @@ def make_right(maker: Maker, plan: Plan, check: Checker) -> tuple[Made, Verdict]
             outcome, plan = (replace(made, notes=tuple(notes)), check(made)), made.plan
             if not outcome[1].blames_back_end:
                 return outcome
+        if maker.corpus:  # The search for a fault runs parts of a graph, and a cache exists only in the whole.
+            return _give_up(outcome, None)
         with maker.progress.stage("Repair"):
             prober = Prober(maker, outcome[0] if isinstance(outcome, tuple) else None)
             if repaired.total() >= MOST_REPAIRS:

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ptekit.binary import FORWARD
 from ptekit.checking import Checker
 from ptekit.making import Made, Maker
 from ptekit.nodes import origin
 from ptekit.plan import Plan
+from ptekit.precision import Precision
 from ptekit.quantize.embeddings import large_tables
 from ptekit.repair import make_right, with_failure
+from ptekit.repair.divergence import Divergence
+from ptekit.repair.objective import Objective
 from ptekit.repair.widening import Widener
 from ptekit.report import CheckReport
 from ptekit.verify import Verdict
@@ -36,19 +40,26 @@ def _searched(maker: Maker, plan: Plan, check: Checker) -> tuple[Made, Verdict]:
     names = [
         name for name, x in maker.methods.items() if maker.is_tunable(name) and x.dataset and not x.dataset.is_random
     ]
+    if corpus := maker.corpus:  # Its methods are searched as one, and need no data.
+        names = [] if corpus.is_noise else [FORWARD]
     if not plan.precision.is_quantized or not names:
         return make_right(maker, plan, check)
     wideners: dict[str, Widener] = {}
 
+    def widener(name: str) -> Widener:
+        if corpus:
+            return Widener(maker, list(maker.methods), Divergence(maker, corpus, check.criteria))
+        return Widener(maker, [name], Objective(maker, name, plan.precision, check.criteria))
+
     def search(plan: Plan, names: list[str], **options: bool) -> Plan:
         with maker.progress.stage("Search"):
             for name in names:
-                wideners[name] = wideners.get(name) or Widener(maker, name, plan, check.criteria)
+                wideners[name] = wideners.get(name) or widener(name)
                 plan = wideners[name].search(plan, **options)
         return plan
 
-    # With dynamic ranges most models pass at once, and so pay for no survey.
-    if plan.precision.needs_calibration:
+    # In 8 bits with dynamic ranges most models pass at once, and so pay for no survey.
+    if plan.precision.needs_calibration or plan.precision is Precision.INT4:
         maker.graphs(plan)  # Calibration is a stage of its own.
         plan = search(plan, names)
     made, verdict = make_right(maker, plan, check)
@@ -63,10 +74,10 @@ def _searched(maker: Maker, plan: Plan, check: Checker) -> tuple[Made, Verdict]:
         if outcome.report.failures and not verdict.report.failures:
             break
         made, verdict = replace(retried, notes=(*made.notes, *retried.notes)), outcome
-    if any(widener.objective.is_blind for widener in wideners.values()):
+    if any(own.objective.is_blind for own in wideners.values()):
         note = "The float model is all but certain on this data, as on its training set. New data may lose more."
         made = replace(made, notes=(*made.notes, note))
-    culprits = [name for widener in wideners.values() for name in widener.culprits]
+    culprits = [name for own in wideners.values() for name in own.culprits]
     if verdict.report.failures and not verdict.blames_back_end and culprits:
         blame = f"That is the best that the search reached. Most of the loss comes from {', '.join(culprits[:3])}."
         verdict = with_failure(verdict, blame, is_first=False)

@@ -9,11 +9,11 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from ptekit.capture.graph import Graph
 from ptekit.data.batching import Sample
 from ptekit.evidence import Evidence
 from ptekit.isolation import running
 from ptekit.making import Maker
+from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import Scoreboard, probabilities
@@ -33,7 +33,7 @@ _CERTAIN = 0.97
 class Objective:
     def __init__(self, maker: Maker, name: str, precision: Precision, criteria: Criteria) -> None:
         self._method, self._target = maker.methods[name], maker.target
-        self._precision, self._criteria = precision, criteria
+        self._maker, self._name, self._precision, self._criteria = maker, name, precision, criteria
         dataset, size = self._method.dataset, 0
         assert dataset is not None
         self._classes = dataset.reader.classes
@@ -47,21 +47,22 @@ class Objective:
         self.is_blind = bool(certainties) and float(torch.cat(certainties).mean()) > _CERTAIN
         """Whether the data has so few near ties that it hides what they would lose, as a training set does."""
 
-    def excess(self, graph: Graph) -> float:
+    def excess(self, plan: Plan) -> float:
         """Give the loss over what is aimed at, so that 1 just passes."""
+        graph = self._maker.graph(plan, self._name)
         board, trials = Scoreboard(self._method.captured, self._classes, Evidence.SIMULATED), []
         with running(simulator(still_graph(graph), self._precision, self._target)) as run:
             for sample, expected in self._cases:
                 trials.append(Trial("", sample.inputs, expected, run(sample.inputs)))
                 board.add(sample, expected, trials[-1].actual)
-        accuracy, criteria = board.result(self._criteria.max_drop), self._criteria
+        accuracy, criteria = board.result(self._criteria.points), self._criteria
         excesses = [self._noise_excess(trials, index) for index in range(len(trials[0].expected))]
         if accuracy is None or not board.is_informative(accuracy):
             return max(excesses)
         has_own = self._method.captured.model.metric is not None
         drop = accuracy.drop if has_own else sum(smooth_drop(x.expected[0], x.actual[0]) for x in trials) / len(trials)
         covered = 0 if criteria.min_sqnr is not None else len(excesses) if has_own else 1
-        return max([drop / max(_SHARE_OF_BUDGET * criteria.max_drop, 1e-3), *excesses[covered:]])
+        return max([drop / max(_SHARE_OF_BUDGET * criteria.points, 1e-3), *excesses[covered:]])
 
     def _noise_excess(self, trials: Sequence[Trial], index: int) -> float:
         least, meter = self._criteria.least_db(self._precision) + _SPARE_DB, Meter(1)

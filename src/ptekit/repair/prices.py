@@ -15,15 +15,16 @@ _STEPS_AN_ELEMENT = 24
 
 
 class Prices:
-    def __init__(self, maker: Maker, name: str, plan: Plan) -> None:
+    def __init__(self, maker: Maker, names: Collection[str], plan: Plan) -> None:
         operations, self._target = maker.operations, maker.target
-        self._nodes = {n: node for n, node in enumerate(operations.nodes) if operations.refs[n].method == name}
+        self._nodes = dict(enumerate(operations.nodes))
+        own = {number: node for number, node in self._nodes.items() if operations.refs[number].method in names}
         self._widening = maker.target.widening(plan.precision)
         self._wide = frozenset(operations.numbers(plan.widen))
         self.in_float = frozenset(operations.numbers((*plan.keep_float, *plan.keep_on_cpu)))
-        self._layers = {number: work(node) for number, node in self._nodes.items() if is_layer(node)}
+        self._layers = {number: work(node) for number, node in own.items() if is_layer(node)}
         self._costs = {number: self._cost(number) for number in self._nodes}
-        self.whole = sum(work(node) + _STEPS_AN_ELEMENT * elements(node) for node in self._nodes.values())
+        self.whole = sum(work(node) + _STEPS_AN_ELEMENT * elements(node) for node in own.values())
         """What the program costs with nothing widened."""
 
     def goes_to_float(self, number: int) -> bool:
@@ -43,11 +44,12 @@ class Prices:
         """A linear layer with dynamic ranges is as fast, since it saves a conversion for the one that it adds."""
         is_dynamic = self._widening is not None and not self._widening.precision.needs_calibration
         is_linear = (operator_name(self._nodes[n]) == "aten::linear" and not self.goes_to_float(n) for n in move)
-        return is_dynamic and all(is_linear)
+        return is_dynamic and not (self._widening and self._widening.grows_weights) and all(is_linear)
 
     def _cost(self, number: int) -> float:
         """The arithmetic, the conversions and cut partitions around it, and the weights that grow."""
         node, is_float = self._nodes[number], self.goes_to_float(number)
         factor = self._widening.cost if self._widening and not is_float else self._target.float_cost
-        grown = elements(node.args[1]) if is_float and is_layer(node) else 0
+        grows = is_float or (self._widening and self._widening.grows_weights)
+        grown = elements(node.args[1]) if grows and is_layer(node) else 0
         return factor * work(node) + _STEPS_AN_ELEMENT * (max(factor, 1) * elements(node) + grown)

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from ptekit.making import Maker
 from ptekit.plan import Plan
+from ptekit.repair.divergence import Divergence
 from ptekit.repair.objective import Objective
 from ptekit.repair.prices import Prices
-from ptekit.verify.gates import Criteria
 
 if TYPE_CHECKING:
     from ptekit.quantize.tuning import Rounding
@@ -27,9 +27,9 @@ Move = frozenset[int]
 
 
 class Widener:
-    def __init__(self, maker: Maker, name: str, plan: Plan, criteria: Criteria) -> None:
-        self._maker, self._name = maker, name
-        self.objective = Objective(maker, name, plan.precision, criteria)
+    def __init__(self, maker: Maker, names: Sequence[str], objective: Objective | Divergence) -> None:
+        """`names` are the methods that the objective depends on."""
+        self._maker, self._names, self.objective = maker, names, objective
         self.culprits: list[str] = []
         """The modules whose rounding cost most, when that was last estimated."""
         self._dear: dict[Move, float] = {}
@@ -39,7 +39,7 @@ class Widener:
         aim, last = 1.0, (math.inf, plan)
         self._dear.clear()
         for attempt in range(MOST_ROUNDS):
-            excess = self.objective.excess(self._maker.graph(plan, self._name))
+            excess = self.objective.excess(plan)
             self._maker.progress.show(f"Search: plan {attempt + 1} loses {excess:.2f} times what is aimed at")
             aim = min(aim, excess / 2) if tighten and not attempt else aim
             if excess <= aim:
@@ -48,13 +48,13 @@ class Widener:
             if not may_float and excess > _AIM * last[0]:
                 return last[1]  # What is left is beyond the wider type, such as the rounding of weights.
             last = excess, plan
-            prices = Prices(self._maker, self._name, plan)
+            prices = Prices(self._maker, self._names, plan)
             permits = prices.is_allowed if may_float else prices.stays_quantized
             if (wider := self._cut(plan, prices, min(excess / (_AIM * aim), _MOST_CUT), permits)) == plan:
                 break
             plan = wider
         if self.objective.is_blind:
-            prices = Prices(self._maker, self._name, plan)
+            prices = Prices(self._maker, self._names, plan)
             plan = self._cut(plan, prices, _MOST_CUT**2, prices.is_free)
         return plan
 
@@ -67,7 +67,7 @@ class Widener:
             trial = plan.without("widen", sources).without("keep_float", sources)
             trial = trial.with_remedy("widen", floated if has_middle_step else {}, "accuracy")
             self._maker.progress.show("Search: trying a narrower plan")
-            if self.objective.excess(self._maker.graph(trial, self._name)) <= _AIM * aim:
+            if self.objective.excess(trial) <= _AIM * aim:
                 plan = trial
         return plan
 
@@ -76,7 +76,7 @@ class Widener:
 
         An operation moves one step in a round, since only the next shows what its wider type still loses.
         """
-        roundings = self._maker.roundings(plan, self._name)
+        roundings = self._maker.roundings(plan, self._names[0])
         self._blame(roundings)
         needs = [(move, own.noise) for own in roundings if own.noise > 0 and (move := own.operations - prices.in_float)]
         goal, moved = sum(noise for _, noise in needs) / factor, Move()

@@ -48,9 +48,11 @@ class OutputError(Schema):
 
 
 class Accuracy(Schema):
-    """A task metric, in points from 0 to 100."""
+    """A task metric, and what the file loses of it."""
 
     metric: str
+    scale: Literal["points", "errors", "relative"] = "points"
+    """Points from 0 to 100, where more is better or where less is; or a perplexity, whose loss is in percent."""
     labelled: bool
     """False if the float model's own probabilities stood in for labels."""
     evidence: Evidence
@@ -65,7 +67,16 @@ class Accuracy(Schema):
 
     @property
     def drop(self) -> float:
-        return self.before - self.after
+        if self.scale == "relative":
+            return 100 * (self.after / self.before - 1)
+        return self.before - self.after if self.scale == "points" else self.after - self.before
+
+    def loss_text(self) -> str:
+        if self.scale == "relative":
+            return f"raises {self.metric} by {self.drop:.1f}% on {self.samples} tokens (budget: {self.max_drop:g}%)"
+        return (
+            f"loses {self.drop:.1f} points of {self.metric} on your {self.samples} samples (budget: {self.max_drop:g})"
+        )
 
 
 class Latency(Schema):

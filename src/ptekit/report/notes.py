@@ -28,7 +28,8 @@ def export_notes(methods: Collection[Captured], target: Target, made: Made) -> I
     if target.backend_id and delegation and (delegation.cpu_work or 0) > 0.5:
         yield f"Warning: most of the work, about {delegation.cpu_work:.0%}, is left on the CPU's slow kernels."
     binary = made.lowered.binary
-    size = len(binary.ptd) if binary.ptd else len(binary.pte) - sum(map(len, made.options.constant_methods.values()))
+    described = sum(getattr(x, "nbytes", 0) for x in made.options.constant_methods.values())
+    size = len(binary.ptd) if binary.ptd else len(binary.pte) - described
     weights = sum(x.nbytes for captured in methods for x in captured.graph.module.state_dict().values())
     should_shrink = precision not in (Precision.FP32, Precision.TF32) and not any(x.precision for x in methods)
     if should_shrink and size > 0.8 * weights > 100_000:

@@ -20,9 +20,9 @@ _MEANINGS = {
 }
 
 
-def printable(text: str) -> str:
+def printable(text: str, keep: str = "") -> str:
     """Show control characters in a name or label, rather than let the terminal obey them."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], text)
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda x: x[0] if x[0] in keep else repr(x[0])[1:-1], text)
 
 
 def as_text(rows: Iterable[Row]) -> str:
@@ -102,6 +102,11 @@ def _error_text(sqnr_db: float) -> str:
 
 def _accuracy_text(accuracy: Accuracy) -> str:
     low, high = accuracy.drop_interval
+    if accuracy.scale == "relative":
+        return (
+            f"{accuracy.metric} {accuracy.before:.2f} -> {accuracy.after:.2f} on {accuracy.samples} tokens, "
+            f"{accuracy.evidence} (rise {low:.1f}% to {high:.1f}%, budget {accuracy.max_drop:g}%)"
+        )
     return (
         f"{accuracy.metric} {accuracy.before:.1f} -> {accuracy.after:.1f} on {accuracy.samples} samples, "
         f"{accuracy.evidence} (loss {low:.1f} to {high:.1f}, budget {accuracy.max_drop:g})"

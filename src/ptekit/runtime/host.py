@@ -6,7 +6,7 @@ import gc
 import re
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -25,26 +25,27 @@ from ptekit.upstream.runtime import stock_runtime, thread_count
 _TIMING_SECONDS = 0.15
 _MOST_TIMED_RUNS = 30
 
-_programs: dict[int, Forward] = {}
+_programs: dict[int, Mapping[str, Forward]] = {}
 
 
-def open_program(handle: int, target: Target, binary: Binary, method: str) -> None:
+def open_program(handle: int, target: Target, binary: Binary, methods: Sequence[str]) -> None:
     target.start()
     if not target.evidence().is_of_the_file:
         raise PtekitError("what went into the vendor's compiler is no longer at hand. Export again.")
-    _programs[handle] = target.open(binary, method)
+    first, *others = methods
+    _programs[handle] = target.open_together(binary, methods) if others else {first: target.open(binary, first)}
 
 
-def open_latest(handle: int, target: Target, ticket: str, method: str) -> bool:
+def open_latest(handle: int, target: Target, ticket: str, methods: Sequence[str]) -> bool:
     """Tell whether the program was still here."""
     if (kept := latest.take(ticket)) is None:
         return False
     binary, stand_in = kept
     if stand_in and not target.evidence().is_of_the_file:
-        _programs[handle] = stand_in
+        _programs[handle] = {methods[0]: stand_in}
     else:
         gc.collect()  # The compiler's copies of the weights are held by cycles.
-        open_program(handle, target, binary, method)
+        open_program(handle, target, binary, methods)
     return True
 
 
@@ -53,18 +54,18 @@ def close_programs(handles: Sequence[int]) -> None:
         _programs.pop(handle, None)
 
 
-def run(handle: int, inputs: bytes) -> bytes:
+def run(handle: int, method: str, inputs: bytes) -> bytes:
     # Another exporter's program may also return plain numbers.
-    outputs = _programs[handle](unpack(inputs))
+    outputs = _programs[handle][method](unpack(inputs))
     return pack(torch.as_tensor(output) for output in outputs if output is not None)
 
 
-def measure(handle: int, inputs: bytes) -> Latency:
+def measure(handle: int, method: str, inputs: bytes) -> Latency:
     tensors = unpack(inputs)
     seconds: list[float] = []
     while len(seconds) < _MOST_TIMED_RUNS and sum(seconds) < _TIMING_SECONDS:
         start = time.perf_counter()
-        _programs[handle](tensors)
+        _programs[handle][method](tensors)
         seconds.append(time.perf_counter() - start)
     return Latency(median_ms=round(1e3 * statistics.median_low(seconds), 3), threads=thread_count())
 

@@ -12,6 +12,7 @@ from ptekit.files import PathLike, read_bytes
 from ptekit.program import Program, companion_path
 from ptekit.runtime.method import LoadedMethod
 from ptekit.runtime.pte_file import read_methods
+from ptekit.runtime.session import Session
 from ptekit.targets import require_tools, target_for_backends
 
 
@@ -52,6 +53,8 @@ class LoadedProgram:
         self.binary = self._target.binary(pte, origin, find_weights)
         require_tools(self._target)
         self._methods: dict[str, LoadedMethod] = {}
+        is_shared = self._target.shares_state and any(x.has_shared_state for x in listed)
+        self._shared = Session(self.binary, self._target, *self.method_names) if is_shared else None
         if FORWARD in self.method_names:
             self.method()  # So that a damaged file is refused now.
 
@@ -62,11 +65,18 @@ class LoadedProgram:
             others = ", ".join(self.method_names) or "none that takes an input"
             raise PtekitError(f"{self._origin} has no method named {name}. Choose from its methods: {others}.")
         if name not in self._methods:
-            self._methods[name] = LoadedMethod(self.binary, name, self._target, self._origin)
+            self._methods[name] = LoadedMethod(self.binary, name, self._target, self._origin, self._shared)
         return self._methods[name]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.method()(*args, **kwargs)
+
+    @property
+    def generate(self) -> Any:
+        """Write text: `generate(prompt, max_new_tokens=..., ...)`, as docs/language.md describes."""
+        from ptekit.language.generate import generate
+
+        return self.method("generate") if "generate" in self.method_names else partial(generate, self)
 
     def __getattr__(self, name: str) -> LoadedMethod:
         if name not in vars(self).get("method_names", ()):

@@ -21,8 +21,9 @@ from ptekit.worker import shared_worker
 
 
 class LoadedMethod:
-    def __init__(self, binary: Binary, name: str, target: Target, origin: str) -> None:
-        self.binary, self.name, self.target = binary, name, target
+    def __init__(self, binary: Binary, name: str, target: Target, origin: str, shared: Session | None = None) -> None:
+        """`shared` is for a method that has state in common with others."""
+        self.binary, self.name, self.target, self._shared = binary, name, target, shared
         (description, self._example), largest_inputs, self.integer_io = shared_worker().call(
             f"reading {origin}", host.describe, binary.pte, name, metadata.constant_names(name)
         )
@@ -38,7 +39,7 @@ class LoadedMethod:
         encodings = self.integer_io.inputs
         if encodings and not any(torch.as_tensor(x).is_floating_point() for x in _arrays_in((args, kwargs))):
             specs = _retyped(self.inputs, {index: encoding.dtype for index, encoding in encodings.items()})
-            outputs = self._session.run(self.bind(args, kwargs, specs))
+            outputs = self._session.run(self.bind(args, kwargs, specs), self.name)
         else:
             outputs = self.run(self.bind(args, kwargs))
         if self.metadata:
@@ -66,7 +67,11 @@ class LoadedMethod:
 
     def run(self, inputs: Tensors) -> Tensors:
         """Run on flat inputs, in the model's own dtypes."""
-        return self.integer_io.decode(self._session.run(self.integer_io.encode(inputs)))
+        return self.integer_io.decode(self._session.run(self.integer_io.encode(inputs), self.name))
+
+    def open(self) -> None:
+        """Load it now, rather than at its first call."""
+        self._session  # noqa: B018
 
     def example(self) -> Tensors:
         """Give the example inputs in the file, or else made-up ones of the right shapes."""
@@ -81,7 +86,8 @@ class LoadedMethod:
 
     @cached_property
     def _session(self) -> Session:
-        return Session(self.binary, self.target, self.name, may_have_state=not self.metadata or self.metadata.has_state)
+        has_state = not self.metadata or self.metadata.has_state
+        return self._shared or Session(self.binary, self.target, self.name, may_have_state=has_state)
 
 
 def _arrays_in(value: Any) -> list[Any]:

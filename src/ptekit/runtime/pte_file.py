@@ -20,7 +20,7 @@ class _Field:
     """The numbers of the fields that are read."""
 
     PLANS, INLINE_DATA, SEGMENTS = 1, 3, 4  # Program
-    NAME, INPUTS, OPERATORS, DELEGATES = 0, 3, 6, 7  # ExecutionPlan
+    NAME, INPUTS, OPERATORS, DELEGATES, ARENAS = 0, 3, 6, 7, 8  # ExecutionPlan
     BACKEND, REFERENCE, SPECS = 0, 1, 2  # BackendDelegate
     WEIGHT_SEGMENTS, NAMED_DATA = 1, 2  # FlatTensor
     FIRST, SECOND = 0, 1  # The small tables: key and value, location and index, offset and size.
@@ -38,6 +38,8 @@ class MethodEntry:
     name: str
     inputs: int
     delegates: tuple[Delegate, ...]
+    has_shared_state: bool
+    """ExecuTorch plans that in an arena of its own, after an unused one and that of the activations."""
 
 
 def read_methods(pte: bytes, origin: str) -> list[MethodEntry]:
@@ -56,6 +58,7 @@ def read_methods(pte: bytes, origin: str) -> list[MethodEntry]:
                 _text(plan, _Field.NAME),
                 _length(plan, _Field.INPUTS),
                 tuple(_delegate(table, stores) for table in _tables(plan, _Field.DELEGATES)),
+                _length(plan, _Field.ARENAS) > 2,
             )
             for plan in _tables(root, _Field.PLANS)
         ]

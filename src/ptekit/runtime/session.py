@@ -1,4 +1,4 @@
-"""One loaded copy of a program's method, with its own state."""
+"""One loaded copy of a program's method, or of several that share state."""
 
 from __future__ import annotations
 
@@ -21,24 +21,26 @@ _abandoned: deque[int] = deque()
 
 
 class Session:
-    def __init__(self, binary: Binary, target: Target, method: str = FORWARD, *, may_have_state: bool = True) -> None:
-        self._binary, self._target, self._method, self._may_have_state = binary, target, method, may_have_state
+    def __init__(self, binary: Binary, target: Target, *methods: str, may_have_state: bool = True) -> None:
+        self._binary, self._target, self._may_have_state = binary, target, may_have_state
+        self._methods = methods or (FORWARD,)
         self._handle = next(_handles)
         self._has_run = False
         self._worker = self._open()
         self._abandon = weakref.finalize(self, _abandoned.append, self._handle)
 
-    def run(self, inputs: Tensors) -> Tensors:
+    def run(self, inputs: Tensors, method: str | None = None) -> Tensors:
+        method = method or self._methods[0]
         if not self._worker.is_usable:
             if self._has_run and self._may_have_state:
                 raise PtekitError("the process that held this program's state is gone. Load the file again.")
             self._worker = self._open()
         self._has_run = True
         with self._worker.spoilt_by_faults(self._target.faults_spoil_process):
-            return unpack(self._worker.call("running the program", host.run, self._handle, pack(inputs)))
+            return unpack(self._worker.call("running the program", host.run, self._handle, method, pack(inputs)))
 
     def measure(self, inputs: Tensors) -> Latency:
-        return self._worker.call("timing the program", host.measure, self._handle, pack(inputs))
+        return self._worker.call("timing the program", host.measure, self._handle, self._methods[0], pack(inputs))
 
     def close(self) -> None:
         self._abandon()
@@ -48,8 +50,8 @@ class Session:
         worker = shared_worker()
         _close_abandoned(worker)
         load, ticket = partial(worker.call, "loading the program"), self._binary.ticket
-        if not ticket or not load(host.open_latest, self._handle, self._target, ticket, self._method):
-            load(host.open_program, self._handle, self._target, self._binary, self._method)
+        if not ticket or not load(host.open_latest, self._handle, self._target, ticket, self._methods):
+            load(host.open_program, self._handle, self._target, self._binary, self._methods)
         return worker
 
 

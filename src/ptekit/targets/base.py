@@ -39,6 +39,7 @@ class Widening:
     precision: Precision
     cost: float
     """The time that it adds, as a share of the operation's."""
+    grows_weights: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ class Target(ABC):
     """Whether a graph may hold a loop. Otherwise a recurrent layer over a dynamic length is unrolled."""
     has_methods: ClassVar[bool] = False
     """Whether a program can hold methods other than `forward`."""
+    shares_state: ClassVar[bool] = False
+    """Whether several methods can have state, and the same."""
+    generates_in: ClassVar[tuple[Precision, ...]] = ()
+    """The precisions in which a model that writes text gets a cache. In any other it is exported as one pass."""
     takes_shortcuts: ClassVar[bool] = False
     """Whether tests show that its lowering gives the same program under `upstream/shortcuts`."""
     takes_sdk_python: ClassVar[bool] = False
@@ -191,3 +196,9 @@ class Target(ABC):
         from ptekit.upstream.runtime import load_method
 
         return load_method(binary.pte, method)
+
+    def open_together(self, binary: Binary, methods: Sequence[str]) -> Mapping[str, Forward]:
+        """Load methods that share state."""
+        from ptekit.upstream.runtime import load_methods
+
+        return load_methods(binary.pte, methods)

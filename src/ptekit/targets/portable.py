@@ -13,6 +13,8 @@ class Portable(Target):
     summary = "Any CPU, on ExecuTorch's own kernels: the smallest runtime, and slow"
     has_loops = True
     has_methods = True
+    shares_state = True
+    generates_in = (Precision.FP32,)
     takes_shortcuts = True
     check_samples = 16
 

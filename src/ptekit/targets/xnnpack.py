@@ -27,12 +27,14 @@ class Xnnpack(Target):
     backend_id = "XnnpackBackend"
     has_loops = True
     has_methods = True
+    shares_state = True
+    generates_in = (Precision.FP32, Precision.INT8_DYNAMIC, Precision.INT4)
     takes_shortcuts = True
     float_cost = 2.5
     compiler_modules = ("ptekit.upstream.xnnpack", "ptekit.lowering.forms")
 
     def precisions(self) -> Sequence[Precision]:
-        return Precision.FP32, Precision.FP16, Precision.INT8, Precision.INT8_DYNAMIC
+        return Precision.FP32, Precision.FP16, Precision.INT8, Precision.INT8_DYNAMIC, Precision.INT4
 
     def fastest_first(self, *, is_mostly_linear: bool) -> Sequence[Precision]:
         """fp16 is left out, since many CPUs have no arithmetic for it."""
@@ -67,6 +69,8 @@ class Xnnpack(Target):
         return xnnpack.XNNPACKQuantizer().set_global(config).set_filter_function(lambda node: not _stays_float(node))
 
     def widening(self, precision: Precision) -> Widening | None:
+        if precision is Precision.INT4:
+            return Widening(Precision.INT8_DYNAMIC, 0.0, grows_weights=True)
         return Widening(Precision.INT8_DYNAMIC, 0.1) if precision is Precision.INT8 else None
 
     @contextmanager

@@ -44,8 +44,8 @@ def serializing_rounding() -> AbstractContextManager[Any]:
 
 
 def is_foreign(node: fx.Node) -> bool:
-    """Tell whether the operator comes from a library other than PyTorch's own."""
-    own = ("aten", "prims", "quantized_decomposed", "torchao")
+    """Tell whether the operator comes from a library other than PyTorch's own and ours."""
+    own = ("aten", "prims", "quantized_decomposed", "torchao", "ptekit")
     return isinstance(node.target, torch._ops.OpOverload) and node.target.namespace not in own
 
 
@@ -100,7 +100,7 @@ def is_plain(node: fx.Node) -> bool:
 def _is_plain_target(operator: Any) -> bool:
     if not is_operator(operator):
         return getattr(operator, "__module__", None) in ("_operator", "math", "builtins", "torch")
-    is_known = operator.namespace in ("aten", "quantized_decomposed", "EDGE_DO_NOT_DECOMP")
+    is_known = operator.namespace in ("aten", "quantized_decomposed", "ptekit", "EDGE_DO_NOT_DECOMP")
     return is_known and not operator._schema.is_mutable and torch.Tag.data_dependent_output not in operator.tags
 
 

@@ -10,6 +10,7 @@ from ptekit.errors import CheckError
 from ptekit.progress import Progress
 from ptekit.report import CheckReport
 from ptekit.verify.gates import Criteria
+from ptekit.verify.golden import Record
 from ptekit.verify.judge import Judge
 from ptekit.verify.observe import Observations
 from ptekit.verify.rehearsal import Rehearsal
@@ -21,7 +22,7 @@ _MOST_FAILURES_SHOWN = 4
 @dataclass(frozen=True)
 class Verdict:
     report: CheckReport
-    seen: Sequence[Observations] = ()
+    seen: Sequence[Record] = ()
     blames_back_end: bool = False
     """Whether the file failed in a way that the loss of a narrower type does not explain."""
 
@@ -45,7 +46,8 @@ def verify(
             judge = Judge(subject, dataset, seen[-1], criteria)
             reports[subject.method] = judge.report()
             is_wrong |= bool(judge.back_end_failures)
-    return Verdict(CheckReport.joined(reports), seen, is_wrong and subjects[0].target.evidence().is_of_the_file)
+    records = [Record(x.subject, x.trials[: x.probe_count], x.reference_graph, x.is_random) for x in seen]
+    return Verdict(CheckReport.joined(reports), records, is_wrong and subjects[0].target.evidence().is_of_the_file)
 
 
 def require_pass(report: CheckReport, outcome: str) -> None:

@@ -15,9 +15,9 @@ from ptekit.errors import explained
 from ptekit.evidence import Evidence
 from ptekit.report import Accuracy
 from ptekit.tensors import Tensors
+from ptekit.verify.text_metrics import ONE_SIDED_Z, WordErrors
 
 FEW_SAMPLES = 30
-_Z = 1.645  # One-sided 95%.
 # A model that is no further than this from chance toward perfect has nothing to lose, so its metric shows nothing.
 _LEAST_SKILL = 0.1
 
@@ -36,14 +36,21 @@ class Scoreboard:
     evidence: Evidence
     labelled: list[tuple[float, float]] = field(default_factory=list)
     estimated: list[tuple[float, float]] = field(default_factory=list)
+    words: WordErrors = field(default_factory=WordErrors)
     calls: int = 0
 
     @property
     def has_metric(self) -> bool:
-        return bool(self.captured.model.metric or self.classes)
+        return bool(self.captured.model.metric or self.classes or self.captured.model.alphabet)
 
     def add(self, sample: Sample, expected: Tensors, actual: Tensors) -> None:
         self.calls += 1
+        if alphabet := self.captured.model.alphabet:
+            for row in range(sample.rows or len(expected[0])):
+                texts = (alphabet.read(x[0][row].argmax(-1).tolist()) for x in (expected, actual))
+                label = sample.labels[row] if sample.labels and row < len(sample.labels) else None
+                self.words.add(label if isinstance(label, str) else None, *texts)
+            return
         if self.captured.model.metric:
             if sample.labels is not None:
                 self.labelled += zip(self._own_scores(sample, expected), self._own_scores(sample, actual), strict=True)
@@ -61,6 +68,8 @@ class Scoreboard:
 
     def result(self, max_drop: float, unseen_calls: int = 0) -> Accuracy | None:
         """`unseen_calls` counts the first ones, whose samples served neither calibration nor the search."""
+        if self.words.counts:
+            return self.words.result(self.evidence, max_drop)
         is_labelled = len(self.labelled) >= len(self.estimated)
         scores = torch.tensor(self.labelled if is_labelled else self.estimated, dtype=torch.float64)
         if not len(scores):
@@ -73,7 +82,7 @@ class Scoreboard:
         # Agresti and Min's interval: two made-up pairs keep it honest when few samples, or none, differ.
         losses, count = scores[:, 0] - scores[:, 1], len(scores) + 2
         mean = float(losses.sum()) / count
-        reach = _Z * math.sqrt(((float(losses.square().sum()) + 1) / count - mean**2) / count)
+        reach = ONE_SIDED_Z * math.sqrt(((float(losses.square().sum()) + 1) / count - mean**2) / count)
         before, after = (100 * scores.mean(0)).tolist()
         own = self.captured.model.metric
         return Accuracy(
@@ -88,6 +97,8 @@ class Scoreboard:
         )
 
     def is_informative(self, accuracy: Accuracy) -> bool:
+        if accuracy.scale == "errors":
+            return accuracy.before < 100 * (1 - _LEAST_SKILL) and any(words for words, _, _ in self.words.counts)
         chance = 1 / self.classes.count if self.classes else 0
         return accuracy.before / 100 > chance + _LEAST_SKILL * (1 - chance) * bool(self.classes)
 

@@ -26,17 +26,26 @@ _GOLDEN_QUANTIZED_DB = 40.0
 
 @dataclass(frozen=True)
 class Criteria:
-    max_drop: float = 1.0
+    max_drop: float | None = None
     min_sqnr: float | None = None
     samples: int | None = None
 
     def __post_init__(self) -> None:
-        if not 0 <= self.max_drop <= 100:
-            raise UsageError(f"--max-drop is {self.max_drop}. Give points of the metric, from 0 to 100.")
+        if self.max_drop is not None and not self.max_drop >= 0:
+            raise UsageError(f"--max-drop is {self.max_drop}. Give points of the metric, or percent of perplexity.")
         if self.min_sqnr is not None and not abs(self.min_sqnr) <= 300:
             raise UsageError(f"--min-sqnr is {self.min_sqnr}. Give decibels, from -300 to 300.")
         if self.samples is not None and self.samples < 1:
             raise UsageError(f"--check-samples is {self.samples}. Give at least 1, or pass --no-check.")
+
+    @property
+    def points(self) -> float:
+        return 1.0 if self.max_drop is None else self.max_drop
+
+    @property
+    def percent(self) -> float:
+        """The budget for perplexity."""
+        return 5.0 if self.max_drop is None else self.max_drop
 
     def samples_on(self, target: Target) -> int:
         return self.samples or target.check_samples

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.flat import FlatModule
+from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, explained
 from ptekit.evidence import Evidence
 from ptekit.isolation import running
@@ -27,8 +28,8 @@ from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Meter, Trial, are_close, faults, mismatch
 from ptekit.verify.gates import Criteria, float_gate, golden_gate
 from ptekit.verify.noise import still_binary
-from ptekit.verify.observe import Observations
 from ptekit.verify.rounding import with_rounding_loss
+from ptekit.verify.subject import Subject
 
 _MOST_BYTES = 32 << 20
 _MOST_BYTES_PENDING = 512 << 20  # These cases are the file's only check.
@@ -47,9 +48,33 @@ class _Index(Schema):
     """The float gate that the file has yet to pass. The accepted outputs are then that gate's yardstick."""
     is_random: bool = False
     """Whether the cases were run with the program's noise held still."""
+    turns: tuple[int, ...] = ()
+    """Each case's place among those of all methods, where they depend on one another."""
 
 
-def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
+@dataclass(frozen=True)
+class Record:
+    """The calls of one method that are to be saved."""
+
+    subject: Subject
+    trials: Sequence[Trial]
+    reference_graph: Graph
+    is_random: bool = False
+    turns: tuple[int, ...] = ()
+
+    @classmethod
+    def in_turns(cls, subjects: Mapping[str, Subject], calls: Sequence[tuple[str, Trial]]) -> list[Record]:
+        """`calls` has each method's name and trial, in the order in which they ran."""
+        kept = calls[: len(_leading([trial for _, trial in calls], _MOST_BYTES))]
+        turns = {name: tuple(turn for turn, (own, _) in enumerate(kept) if own == name) for name in subjects}
+        return [
+            cls(subjects[name], [kept[turn][1] for turn in own], subjects[name].captured.graph, turns=own)
+            for name, own in turns.items()
+            if own
+        ]
+
+
+def pack_golden(seen: Sequence[Record], criteria: Criteria) -> bytes:
     tensors: dict[str, Tensor] = {}
     indexes, digest = {}, hashlib.sha256(seen[0].subject.binary.pte).hexdigest()
     for own in seen:
@@ -57,7 +82,7 @@ def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
         prefix = _prefix(subject.method)
         is_pending = subject.target.evidence() is Evidence.NOT_RUN and not subject.precision.is_quantized
         room = _MOST_BYTES_PENDING if is_pending else _MOST_BYTES
-        trials = _leading(own.trials[: own.probe_count], room // len(seen))
+        trials = own.trials if own.turns else _leading(own.trials, room // len(seen))
         if is_pending:
             measured = with_rounding_loss(trials, own.reference_graph)
             trials = [replace(trial, actual=trial.tolerated or trial.expected) for trial in measured]
@@ -72,6 +97,7 @@ def pack_golden(seen: Sequence[Observations], criteria: Criteria) -> bytes:
             outputs=tuple(subject.captured.signature.output_names),
             pending=subject.precision if is_pending else None,
             is_random=own.is_random,
+            turns=own.turns,
         ).model_dump_json()
     return safetensors.torch.save(tensors, indexes)
 
@@ -91,6 +117,8 @@ def _stored(read: Callable[[str], Tensor], prefix: str, case: int, counts: Mappi
 
 def eager_still_gives(golden: bytes, methods: Mapping[str, Captured]) -> bool:
     """Tell whether the model does as it did in these cases. Its Python may change in ways that no graph shows."""
+    if any(own.model.language for own in methods.values()):  # Its code is that of transformers, which the key covers.
+        return True
     tensors = safetensors.torch.load(golden)
     for method, captured in methods.items():
         prefix = _prefix(method)
@@ -129,7 +157,18 @@ def check_golden(program: LoadedProgram, path: Path, min_db: float | None) -> Ch
             f"{path} was saved with other bytes: the program is damaged, or comes from another export.\n"
             "  Copy both files again, or pass --model."
         )
-    return CheckReport.joined({name: _check(program.method(name), *own, min_db) for name, own in saved.items()})
+    methods = {name: _method(program, name, index) for name, (index, _) in saved.items()}
+    results: dict[str, list[Tensors]] = {name: [] for name in saved}
+    calls = ((turn, name) for name, (index, cases) in saved.items() for turn in index.turns or range(len(cases)))
+    for _, name in sorted(calls):
+        results[name].append(methods[name].run(saved[name][1][len(results[name])].inputs))
+    evidence = next(iter(methods.values())).target.evidence()
+    return CheckReport.joined({name: _check(*own, results[name], evidence, min_db) for name, own in saved.items()})
+
+
+def _method(program: LoadedProgram, name: str, index: _Index) -> LoadedMethod:
+    method = program.method(name)
+    return LoadedMethod(still_binary(method.binary), name, method.target, "the program") if index.is_random else method
 
 
 def _read(file: Any, prefix: str, path: Path) -> tuple[_Index, list[Trial]]:
@@ -142,12 +181,11 @@ def _read(file: Any, prefix: str, path: Path) -> tuple[_Index, list[Trial]]:
     return index, cases
 
 
-def _check(method: LoadedMethod, index: _Index, cases: Sequence[Trial], min_db: float | None) -> CheckReport:
-    trials, meter, evidence = [], Meter(len(index.outputs)), method.target.evidence()
-    if index.is_random:
-        method = LoadedMethod(still_binary(method.binary), method.name, method.target, "the program")
-    for case in cases:
-        actual = method.run(case.inputs)
+def _check(
+    index: _Index, cases: Sequence[Trial], results: Sequence[Tensors], evidence: Evidence, min_db: float | None
+) -> CheckReport:
+    trials, meter = [], Meter(len(index.outputs))
+    for case, actual in zip(cases, results, strict=True):
         if fault := mismatch(case.name, case.expected, actual, index.outputs):
             return CheckReport(evidence=evidence, failures=(fault,))
         meter.add(case.expected, actual)

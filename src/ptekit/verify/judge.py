@@ -33,7 +33,7 @@ class Judge:
         if unseen := seen.unseen_calls:  # Ranges flatter the samples that set them.
             self._sqnr_db = list(map(min, self._sqnr_db, seen.on_unseen.sqnr_db()))
         boards = (seen.scores, seen.simulated_scores) if has_data else ()
-        self._accuracy = [result for board in boards if (result := board.result(criteria.max_drop, unseen))]
+        self._accuracy = [result for board in boards if (result := board.result(criteria.points, unseen))]
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
         if has_data and subject.is_calibrated and not unseen:
             self._notes.append("All the data also set the ranges, so new data may lose more. Give 64 samples or more.")
@@ -101,17 +101,15 @@ class Judge:
             )
 
     def _budget_failures(self) -> Iterator[str]:
-        budget = self._criteria.max_drop
+        budget = self._criteria.points
         if not self._accuracy:
             self._notes.append("Task accuracy was not measured: that needs data, and class names, labels or a metric.")
         elif not self._seen.scores.is_informative(self._accuracy[-1]):
             self._notes.append("The float model scores near chance on this data, so SQNR was judged instead.")
         elif over := [x for own in self._accuracy for x in (own.unseen, own) if x and x.drop_interval[0] > budget]:
             worst = over[-1]
-            yield (
-                f"{self._subject.precision} loses {worst.drop:.1f} points of {worst.metric} on your {worst.samples} "
-                f"samples (budget: {budget:g}).\n  {self._advice(f'--max-drop {math.ceil(worst.drop)}')}"
-            )
+            fix = self._advice(f"--max-drop {math.ceil(worst.drop)}")
+            yield f"{self._subject.precision} {worst.loss_text()}.\n  {fix}"
         elif self._accuracy[-1].drop > budget:
             self._notes.append("The loss is over the budget, but within sampling noise. More data would settle it.")
         elif self._accuracy[-1].samples < FEW_SAMPLES:
@@ -150,15 +148,7 @@ class Judge:
         return len(self._names) if self._subject.captured.model.metric else 1
 
     def _advice(self, option: str) -> str:
-        own, offered = self._subject.precision, self._subject.target.precisions()
-        more_exact = list(takewhile(lambda other: other is not own, offered))
-        # The nearest that is more exact, and those that need no ranges.
-        wider = [f"-p {p}" for p in offered if p is not own and (not p.needs_calibration or p in more_exact[-1:])]
-        return (
-            f"Use {' or '.join(reversed(wider))}, or accept that with {option}."
-            if wider
-            else f"Accept that with {option}."
-        )
+        return advice(self._subject.target.precisions(), self._subject.precision, option)
 
     def _sqnr_against_simulation(self) -> Sequence[float | None]:
         meter = Meter(len(self._names))
@@ -169,6 +159,16 @@ class Judge:
             if self._seen.simulated and not self._subject.captured.precision
             else [None] * len(self._names)
         )
+
+
+def advice(offered: Sequence[Precision], own: Precision, option: str) -> str:
+    more_exact = list(takewhile(lambda other: other is not own, offered))
+    # The nearest that is more exact, and those that need no ranges.
+    others = (p for p in offered if p not in (own, Precision.INT4))
+    wider = [f"-p {p}" for p in others if not p.needs_calibration or p in more_exact[-1:]]
+    return (
+        f"Use {' or '.join(reversed(wider))}, or accept that with {option}." if wider else f"Accept that with {option}."
+    )
 
 
 def against_the_nearer(trial: Trial, simulated: Tensors) -> Trial:

@@ -26,6 +26,8 @@ MOST_CALLS, _MOST_SECONDS = 1100, 5
 
 
 def require_one_path(captured: Captured) -> None:
+    if captured.model.language:  # Its graph cannot run, and its own check covers all lengths.
+        return
     _require_at_all_sizes(captured)
     if captured.lost_state:
         _require_on_later_calls(captured)

@@ -50,10 +50,10 @@ def _dynamic_ranges_by_row(graph: fx.Graph) -> None:
     for node in filter(is_dequantize, graph.nodes):
         is_dynamic = "tensor" in str(node.target).rpartition(".")[2] and node.all_input_nodes[1].op != "get_attr"
         if is_dynamic and all(operator_name(user) == "aten::linear" for user in node.users):
-            node.target, node.args, node.kwargs = _rounded_by_row, node.all_input_nodes[0].args[:1], {}
+            node.target, node.args, node.kwargs = rounded_by_row, node.all_input_nodes[0].args[:1], {}
 
 
-def _rounded_by_row(x: Tensor) -> Tensor:
+def rounded_by_row(x: Tensor) -> Tensor:
     low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
     step = ((high - low) / 255).clamp(min=torch.finfo(x.dtype).tiny)
     zero = (low / step).round()

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from executorch.exir import pass_base
 from executorch.exir.delegate import executorch_call_delegate
 from torch import fx
@@ -58,7 +59,7 @@ def _quick_call(stock: Any, wrapper: Any, calls: FakeCalls) -> Any:
             with patch.object(self.interpreter, kind, lambda *_: known), set_current_meta(replayed):
                 return stock(self, kind, target, args, kwargs, meta)
         with suppress(UnusualError):
-            if kind == "call_function":
+            if kind == "call_function" and torch.Tag.data_dependent_output not in getattr(target, "tags", ()):
                 sources = map_aggregate((args, kwargs), node_of)
                 value = calls(target, *map_aggregate((args, kwargs), value_of))
                 node = self.tracer.graph.create_node(kind, target, *sources, name=short_name(target))

@@ -1,0 +1,45 @@
+"""Between text and the tokens of a generating program."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+from tokenizers import Tokenizer
+
+from ptekit.errors import PtekitError, explained
+from ptekit.language.spec import Generation
+
+Messages = Sequence[Mapping[str, str]]
+
+
+def tokenizer_of(spec: Generation) -> Tokenizer:
+    if spec.tokenizer is None:
+        raise PtekitError("the model came with no tokenizer. Pass token ids, or export it from a folder that has one.")
+    return _parsed(spec.tokenizer)
+
+
+@lru_cache(maxsize=2)
+def _parsed(text: str) -> Tokenizer:
+    with explained("the tokenizer is damaged"):
+        tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
+def chat_tokens(spec: Generation, messages: Messages) -> list[int]:
+    """transformers renders the template in Jinja's sandbox, since it may come from a stranger's file."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    if not spec.chat_template:
+        raise PtekitError("the model has no chat template. Pass the prompt as plain text, with no system message.")
+    with explained("the model's chat template refuses the messages"):
+        ((text,), _) = render_jinja_template(
+            [list(messages)], chat_template=spec.chat_template, add_generation_prompt=True, **spec.special_tokens
+        )
+    return tokenizer_of(spec).encode(text, add_special_tokens=False).ids  # type: ignore[no-any-return]
+
+
+def text_of(spec: Generation, tokens: Sequence[int]) -> str:
+    return str(tokenizer_of(spec).decode([x for x in tokens if x not in spec.end_ids]))
