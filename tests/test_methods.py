@@ -7,6 +7,7 @@ import torch
 from support import Codec, Faulty, Function, mlp, reasons, sqnr_db
 
 import ptekit
+from ptekit.targets.xnnpack import Xnnpack
 from ptekit.upstream.runtime import stock_runtime
 
 
@@ -61,6 +62,58 @@ X = (torch.ones(1, 16),)
 COUNTER = Function(lambda x, total: total.add_(x) * 1, total=torch.zeros(1, 16))
 
 
+class Unshared(Xnnpack):
+    shares_state = False
+
+
+class Memory(torch.nn.Module):
+    """`store` writes a buffer, an attribute and a count, which `fetch` only reads."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.last, self.count = torch.nn.Linear(16, 16), torch.ones(1, 16), 1
+        self.register_buffer("total", torch.full((1, 16), 0.5))
+
+    def store(self, x):
+        self.total += self.layer(x)
+        self.last, self.count = x.tanh(), self.count + 1
+        return x * 2
+
+    def fetch(self, x):
+        return self.layer(self.total * 2) / self.count + self.last * x
+
+    def methods(self):
+        return {"fetch": (self.fetch, (torch.randn(1, 16),)), "store": (self.store, (torch.randn(1, 16),))}
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "portable", "bare": True}, {"precision": "int8-dynamic"}])
+def test_methods_share_state_and_unrelated_state_stays_apart(options, tmp_path):
+    module, other = Memory(), Function(lambda x, total: total.add_(x) * 1, total=torch.zeros(1, 16))
+    methods = module.methods() | {"add": (other, X)}
+    path = ptekit.export(methods, **options).save(tmp_path)
+    assert ptekit.check(path).passed and module.count == 1
+    loaded, eager = ptekit.load(path), {"store": module.store, "fetch": module.fetch, "add": other}
+    with torch.no_grad():
+        for name in ("store", "fetch", "add", "store", "store", "add", "fetch", "fetch"):
+            x = torch.randn(1, 16)
+            assert sqnr_db(eager[name](x), loaded.method(name)(x)) > (30 if "precision" in options else 90)
+
+
+def test_state_that_a_program_cannot_share_is_refused():
+    class Growing(Memory):
+        history = ()
+
+        def store(self, x):
+            self.history = (*self.history, x)
+            return x * 2
+
+        def fetch(self, x):
+            return x + sum(self.history)
+
+    with pytest.raises(ptekit.CheckError, match=r"called in turn(.|\n)*changes history"):
+        ptekit.export(Growing().methods())
+
+
 @pytest.mark.parametrize(
     ("methods", "options", "message"),
     [
@@ -68,7 +121,7 @@ COUNTER = Function(lambda x, total: total.add_(x) * 1, total=torch.zeros(1, 16))
         ({"not a name": (mlp(), X)}, {}, "cannot name a method"),
         ({"a": mlp()}, {}, r"Give \(module, args\)"),
         ({"a": (mlp(), X)}, {"args": X}, "each brings its own inputs"),
-        ({"a": (mlp(), X), "b": (COUNTER, X)}, {}, "b updates a buffer"),
+        ({"a": (mlp(), X), "b": (COUNTER, X)}, {"target": Unshared()}, "b updates a buffer"),
         ({"a": (mlp(), X), "b": (mlp(), X)}, {"data": [X]}, "keys among a, b"),
         ({"a": (mlp(), X)}, {"target": "neuropilot:mt6991", "dry_run": True}, "has one method"),
     ],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from ptekit.capture.dynamic import NarrowedError, input_specs, requested_dims, t
 from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.ranks import vanishing_axes
+from ptekit.capture.sharing import SharedState, within
 from ptekit.capture.tracer import Trace, Tracer
 from ptekit.capture.unlift import unlift
 from ptekit.errors import PtekitError, explained
@@ -83,11 +84,17 @@ class Captured:
 
 
 def capture_all(methods: Mapping[str, Model], *, has_loops: bool = True) -> dict[str, Captured]:
-    return {name: capture(model, has_loops=has_loops) for name, model in methods.items()}
+    """What is state in one method is state in all, although only its capture shows that."""
+    shared = SharedState() if len(methods) > 1 else None
+    while True:
+        known = shared and shared.size()
+        captured = {name: capture(model, has_loops=has_loops, shared=shared) for name, model in methods.items()}
+        if not shared or shared.size() == known:
+            return captured
 
 
-def capture(model: Model, *, has_loops: bool = True) -> Captured:
-    """`has_loops` says whether the graph may hold one."""
+def capture(model: Model, *, has_loops: bool = True, shared: SharedState | None = None) -> Captured:
+    """`has_loops` says whether the graph may hold one. `shared` is for a program of several methods."""
     require_converted(model.module)
     leaves = model.named_leaves()
     names = [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
@@ -98,9 +105,16 @@ def capture(model: Model, *, has_loops: bool = True) -> Captured:
     with explained("the example inputs do not fit the model"):
         dims = requested_dims(model)
         example = traceable_example(names, fresh_copies(leaves[name] for name in names), dims)
-    trace, inputs = _trace(Tracer(model, example, dims, has_loops), names)
+    tracer = Tracer(model, example, dims, has_loops)
+    if shared:
+        tracer = replace(
+            tracer, state=within(model.module, shared.attributes), floats=within(model.module, shared.floats)
+        )
+    trace, inputs = _trace(tracer, names)
+    if shared:
+        shared.add_attributes(model.module, trace.state, trace.floats)
     with explained("torch.export cannot remove the model's in-place operations"):
-        module, state = unlift(trace.program)
+        module, state = unlift(trace.program, shared and partial(shared.name, model.module))
     graph = Graph(module, example, inputs, state)
     baked = {name: baked_text(leaf) for name, leaf in leaves.items() if name not in names}
     return Captured(

@@ -29,6 +29,8 @@ class Trace:
     lost_state: dict[str, str | None]
     """What the model changes but the program cannot keep, and where if that is known."""
     draws_in_python: bool
+    state: frozenset[Attribute]
+    floats: frozenset[Attribute]
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Tracer:
         paths = {id(part): path for path, part in module.named_modules()}
         lines = {_dotted((paths[own], name)): line for (own, name), line in watch.assignments.items() if own in paths}
         lost = {path: lines.get(path) for path in flat.touched_paths()}
-        return Trace(program, flat.layout, watch, lost, draws_in_python)
+        return Trace(program, flat.layout, watch, lost, draws_in_python, self.state, self.floats)
 
     def _counters(self) -> dict[Attribute, type]:
         """Find the numbers that change from call to call, as opposed to those that only note a size."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import fx, nn
@@ -18,10 +19,13 @@ aten = torch.ops.aten
 _WRAPPER = "wrapped"
 
 
-def unlift(program: ExportedProgram) -> tuple[fx.GraphModule, tuple[str, ...]]:
+def unlift(
+    program: ExportedProgram, shared_name: Callable[..., str | None] | None = None
+) -> tuple[fx.GraphModule, tuple[str, ...]]:
     """Return the module, which shares only parameters with the user's, and the names of the buffers that it updates.
 
-    Its only in-place operations are the `copy_` calls at its end that update those buffers.
+    Its only in-place operations are the `copy_` calls at its end that update those buffers. `shared_name` says, by
+    its path, what other methods call a tensor that is state in any of them.
     """
     if any(torch_internals.may_mutate(node) for node in program.graph.nodes):
         program = program.run_decompositions({})
@@ -31,11 +35,15 @@ def unlift(program: ExportedProgram) -> tuple[fx.GraphModule, tuple[str, ...]]:
     source = program.module(check_guards=False)
     graph, root = source.graph, nn.Module()
     graph.set_codegen(CodeGen())
+    written, shared = set(program.graph_signature.buffers_to_mutate.values()), []
     for node in list(graph.nodes):
         _unwrap_module_paths(node)
         if node.op == "get_attr":
-            _adopt(root, node.name, operator.attrgetter(node.target)(source))
-            node.target = node.name
+            path = node.target.removeprefix(f"{_WRAPPER}.")
+            known = shared_name and shared_name(path, is_written=node.target in written)
+            _adopt(root, known or node.name, operator.attrgetter(node.target)(source))
+            node.target = known or node.name
+            shared += [node] if known and node.users else []
         elif node.target is aten._assert_tensor_metadata.default:
             graph.erase_node(node)  # It pins dtypes and strides, which rewrites may change.
         elif node.target in (aten.view.default, aten._unsafe_view.default):
@@ -47,8 +55,17 @@ def unlift(program: ExportedProgram) -> tuple[fx.GraphModule, tuple[str, ...]]:
                 graph.erase_node(node)  # ExecuTorch would turn a write to an input into an extra output.
     (output,) = graph.find_nodes(op="output")
     output.args = (tuple(output.args[0]),)
-    state = _drop_unread_state(graph)
+    state = _as_state(graph, shared) if shared_name else _drop_unread_state(graph)
     return fx.GraphModule(root, graph).eval(), state
+
+
+def _as_state(graph: fx.Graph, buffers: Sequence[fx.Node]) -> tuple[str, ...]:
+    """A buffer that this method only reads is written onto itself, so that no later stage takes it for a constant."""
+    written = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    with graph.inserting_before(graph.output_node()):
+        for buffer in (x for x in buffers if x not in written):
+            graph.call_function(aten.copy_.default, (buffer, buffer)).meta.update(buffer.meta)
+    return tuple(str(buffer.target) for buffer in buffers)
 
 
 def _drop_unread_state(graph: fx.Graph) -> tuple[str, ...]:

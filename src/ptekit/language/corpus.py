@@ -32,6 +32,8 @@ from ptekit.quantize.exercise import Exercise
 SEARCH_TOKENS = 1024
 _ROUNDING_TOKENS = 8192
 _MADE_UP_TOKENS = 64
+# On the model's own text the loss is an expectation, which needs this many times fewer tokens.
+_STEADIER = 4
 _MOST_BATCHED = 64
 _MOST_SOURCES = 32
 
@@ -88,7 +90,9 @@ class Corpus:
             with borrowed(self.model.module):
                 found = self._enough(map(self._passage, self.samples(purpose)), tokens) if self.dataset else []
                 lacking = tokens // 2 - sum(len(x.rows) for x in found) if purpose is Purpose.ROUNDING else 0
-                if (wanted := lacking if found or lacking else tokens) > 0 and len(found) < _MOST_SOURCES:
+                if (wanted := lacking if found or lacking else -(-tokens // _STEADIER)) > 0 and len(
+                    found
+                ) < _MOST_SOURCES:
                     found += self._enough(self._made_up(purpose, wanted), wanted)
             self._known[purpose, tokens] = found
         return self._known[purpose, tokens]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Container
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -33,6 +35,15 @@ def delegable_forms(on_cpu: Container[int | None], module: fx.GraphModule) -> Pa
                 continue
             elif name == "aten::native_layer_norm":
                 _spell_out_norm(module, node)
+            elif name == "aten::mean":
+                _mean_as_products(module, node)
+            elif name == "aten::split_with_sizes_copy":
+                _split_as_slices(node)
+            elif name == "aten::pow" and node.args[1] == 3:  # As in GPT-2's activation.
+                node.target, node.args = (
+                    aten.mul.Tensor,
+                    (node.args[0], _call(node, aten.mul.Tensor, *node.args[:1] * 2)),
+                )
             elif name in _RESHAPES and (shape := _inferable_shape(node)):
                 node.target, node.args, node.kwargs = aten.view_copy.default, (node.args[0], shape), {}
     _gather_siblings(module.graph)
@@ -70,10 +81,14 @@ def _inferable_shape(node: fx.Node) -> list[int] | None:
 
 def _cast_number(module: fx.GraphModule, node: fx.Node) -> None:
     """A whole number, as in `x + 3`, becomes an integer tensor that each call would cast outside the delegate."""
-    source = node.all_input_nodes[0]
-    number = getattr(source.meta["val"], "constant", None) if source.op == "placeholder" else None
-    if number is not None and number.ndim == 0 and all(user.op != "output" for user in node.users):
+    if (number := _number(node.args[0])) is not None and all(user.op != "output" for user in node.users):
         node.replace_all_uses_with(_constant(module, node, number.to(node.meta["val"].dtype)))
+
+
+def _number(source: Any) -> torch.Tensor | None:
+    """Give the value of a number that lowering has made a tensor."""
+    number = getattr(source.meta["val"], "constant", None) if getattr(source, "op", None) == "placeholder" else None
+    return number if number is not None and number.ndim == 0 else None
 
 
 def _spell_out_norm(module: fx.GraphModule, node: fx.Node) -> None:
@@ -82,33 +97,57 @@ def _spell_out_norm(module: fx.GraphModule, node: fx.Node) -> None:
     x, (width, *others), gain, shift, eps = arguments
     if others or not isinstance(width, int) or width > _WIDEST_NORM or any(user.args[1] for user in node.users):
         return
-    if x.meta["val"].ndim < 2 or any(isinstance(size, int) and not size for size in x.meta["val"].shape):
+    if x.meta["val"].ndim < 2 or not _is_never_empty(x):
         return
 
-    whole, column, _ = node.meta["val"]
-
-    def call(operator: Any, *args: Any, value: torch.Tensor = whole) -> fx.Node:
-        new = module.graph.call_function(operator, args)
-        new.meta.update(node.meta, val=value, tensor_meta=None)
-        return new
-
-    def weighted_sum(rows: fx.Node, weights: torch.Tensor, plus: float = 0.0) -> fx.Node:
-        constants = (_constant(module, node, own) for own in (weights[None], torch.tensor([plus])))
-        return call(aten.linear.default, rows, *constants, value=column)
-
+    call = partial(_call, node)
     # From each row's first value, or a constant row would keep the rounding of its mean, and be scaled up to 1.
-    if all(isinstance(size, int) for size in whole.shape):
-        first = call(aten.slice_copy.Tensor, x, whole.ndim - 1, 0, 1, value=column)
-    else:  # The delegate slices only fixed shapes.
-        first = weighted_sum(x, torch.eye(1, width)[0])
-    shifted, evenly = call(aten.sub.Tensor, x, first), torch.full((width,), 1 / width)
-    centred = call(aten.sub.Tensor, shifted, weighted_sum(shifted, evenly))
-    variance = weighted_sum(call(aten.mul.Tensor, centred, centred), evenly, eps)
-    result = call(aten.mul.Tensor, centred, call(aten.rsqrt.default, variance, value=column))
+    shifted = call(aten.sub.Tensor, x, call(aten.slice_copy.Tensor, x, x.meta["val"].ndim - 1, 0, 1))
+    centred = call(aten.sub.Tensor, shifted, _row_means(module, node, shifted))
+    variance = _row_means(module, node, call(aten.mul.Tensor, centred, centred), eps)
+    result = call(aten.mul.Tensor, centred, call(aten.rsqrt.default, variance))
     for operator, operand in ((aten.mul.Tensor, gain), (aten.add.Tensor, shift)):
         result = result if operand is None else call(operator, result, operand)
     for user in node.users:
         user.replace_all_uses_with(result)
+
+
+def _mean_as_products(module: fx.GraphModule, node: fx.Node) -> None:
+    """As in an RMS norm."""
+    x = node.all_input_nodes[0]
+    shape, is_kept = x.meta["val"].shape, node.args[2:3] == (True,) and not node.kwargs
+    is_of_rows = is_kept and len(shape) > 1 and node.args[1] in ([-1], [len(shape) - 1])
+    if node.users and is_of_rows and isinstance(shape[-1], int) and shape[-1] <= _WIDEST_NORM and _is_never_empty(x):
+        user, *others = node.users
+        is_shifted = not others and user.target is aten.add.Tensor and not user.kwargs
+        plus = _number(user.args[1]) if is_shifted and user.meta["val"].dtype == torch.float32 else None
+        (node if plus is None else user).replace_all_uses_with(_row_means(module, node, x, float(plus or 0)))
+
+
+def _split_as_slices(node: fx.Node) -> None:
+    x, sizes, axis = (*node.args, 0)[:3]
+    if all(isinstance(size, int) and size for size in sizes) and len(sizes) > 1 and _is_never_empty(x):
+        ends = [0, *accumulate(sizes)]
+        for part in node.users:
+            part.replace_all_uses_with(_call(node, aten.slice_copy.Tensor, x, axis, *ends[part.args[1] :][:2]))
+
+
+def _is_never_empty(x: Any) -> bool:
+    return all(not isinstance(size, int) or size for size in x.meta["val"].shape)
+
+
+def _row_means(module: fx.GraphModule, node: fx.Node, rows: fx.Node, plus: float = 0.0) -> fx.Node:
+    width = rows.meta["val"].shape[-1]
+    constants = (_constant(module, node, own) for own in (torch.full((1, width), 1 / width), torch.tensor([plus])))
+    return _call(node, aten.linear.default, rows, *constants)
+
+
+def _call(node: fx.Node, operator: Any, *args: Any) -> fx.Node:
+    """Add a part of `node`."""
+    new = node.graph.call_function(operator, args)
+    with node.all_input_nodes[0].meta["val"].fake_mode:
+        new.meta.update(node.meta, val=operator(*fx.map_arg(args, lambda x: x.meta["val"])), tensor_meta=None)
+    return new
 
 
 def _constant(module: fx.GraphModule, node: fx.Node, value: torch.Tensor) -> fx.Node:

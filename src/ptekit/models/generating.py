@@ -29,6 +29,11 @@ def writes_text(module: Any) -> bool:
     return bool(module.can_generate()) and (module.config.is_encoder_decoder or module.main_input_name == "input_ids")
 
 
+def gets_a_cache(module: Any, request: Request) -> bool:
+    """With fixed shapes the cache is plain state, which an encoder could not share."""
+    return request.generates and writes_text(module) and (request.dynamic or not module.config.is_encoder_decoder)
+
+
 def methods_of(module: Any, tokenizer: Any, encoder: Model | None, request: Request) -> dict[str, Model]:
     """`encoder` has the example and the preprocessing of an encoder-decoder model's source."""
     has_cache = stepping.can_cache(module)

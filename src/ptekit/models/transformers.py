@@ -16,7 +16,7 @@ from torch.export import Dim
 from ptekit.errors import PtekitError
 from ptekit.language.spec import Alphabet
 from ptekit.models import Request
-from ptekit.models.generating import methods_of, writes_text
+from ptekit.models.generating import gets_a_cache, methods_of, writes_text
 from ptekit.models.model import Model
 from ptekit.preprocess import ProcessorRecipe, TextRecipe
 from ptekit.tensors import tensors_in
@@ -37,7 +37,7 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
         config.architectures = None  # An embedding model often keeps the name of the class that it was made from.
         module, missing = _module(name, config, request)
         notes = ("The checkpoint has no language-model head, so the file gives the encoder's outputs.",)
-    if request.generates and writes_text(module):
+    if gets_a_cache(module, request):
         if missing:
             raise _lacking(name, missing)
         return _generating(module, name, request)
@@ -64,7 +64,7 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
 
 def from_module(module: Any, request: Request) -> Model | dict[str, Model]:
     """For a model that the caller has loaded, and given no inputs for. Its tokenizer comes from where it did."""
-    if not writes_text(module):
+    if not gets_a_cache(module, request):
         return Model(module)
     if any(x.dtype != torch.float32 for x in module.parameters()):
         raise PtekitError("a model that writes text must be in float32. Load it with dtype=torch.float32.")

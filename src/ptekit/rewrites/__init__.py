@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+import torch
 from torch import fx
 
 from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, did_you_mean, explained
 from ptekit.rewrites.attention import batched_attention, bounded_attention, fused_attention, plain_attention
 from ptekit.rewrites.batch_norm import fold_batch_norm
+from ptekit.rewrites.caches import cache_as_buffers
 from ptekit.rewrites.clamps import merge_clamps
 from ptekit.rewrites.constants import fold_constants
 from ptekit.rewrites.convolution import dense_convolution
@@ -24,6 +27,7 @@ from ptekit.rewrites.relu6 import hardtanh_to_relu6
 from ptekit.rewrites.rolls import roll_as_slices
 from ptekit.rewrites.selections import select_early
 from ptekit.rewrites.sizes import fixed_ranks, sizes_as_tensors
+from ptekit.rewrites.transposes import cancel_transposes
 from ptekit.rewrites.unfold import unfold_weights
 
 REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
@@ -31,6 +35,8 @@ REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
     for function in (
         batched_attention,
         bounded_attention,
+        cache_as_buffers,
+        cancel_transposes,
         dense_convolution,
         drop_no_ops,
         fixed_ranks,
@@ -63,4 +69,6 @@ def rewrite(graph: Graph, names: Sequence[str]) -> Graph:
         with explained(f"the rewrite {name} failed", "Pass a --plan that leaves it out."):
             REWRITES[name](graph.module)
             graph.module.graph.eliminate_dead_code()
+    writes = graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    graph = replace(graph, state=tuple(write.args[0].target for write in writes))
     return graph.fork()  # A copy holds only the tensors that are still used.

@@ -47,6 +47,7 @@ class Qnn(Target):
     compiler_modules = ("ptekit.upstream.qnn_flow",)
     is_accelerator = True
     has_dynamic_shapes = False
+    generates_in = (Precision.FP16,)
     rounding_margin_db = 10.0
     agreement_db = 30.0  # As for fp16. The NPU approximates at 16 bits too: sound deep networks reach about 41.
     check_samples = 8
@@ -87,7 +88,7 @@ class Qnn(Target):
         attention = ("bounded_attention", *AFTER_ATTENTION)
         # In about every other compile, a linear layer with blocks loses its bias or gives garbage.
         blocks = ["linear_to_convolution"] if precision is Precision.A16W4_BLOCK else []
-        return (*COMMON_REWRITES, *(attention if precision.needs_calibration else ()), *blocks)
+        return ("cache_as_buffers", *COMMON_REWRITES, *(attention if precision.needs_calibration else ()), *blocks)
 
     def in_process(self) -> AbstractContextManager[None]:
         from ptekit.upstream.qnn import contained_side_effects

@@ -50,6 +50,7 @@ class Xnnpack(Target):
             *COMMON_REWRITES,
             "roll_as_slices",
             "split_depthwise",
+            "cancel_transposes",
             *attention,
             *(["to_half"] if precision is Precision.FP16 else []),
         )
@@ -84,7 +85,12 @@ class Xnnpack(Target):
         partitioner = adjustments.SelectivePartitioner(adjustments.partitioner_configs())
         partitioner.delegation_spec.compile_specs.extend(options.merged_specs([]))
         storage = adjustments.half_convolution_weights() if options.precision is Precision.FP16 else nullcontext()
-        with xnnpack_refusals() as refusal, adjustments.without_idle_passes(), storage:
+        with (
+            xnnpack_refusals() as refusal,
+            adjustments.without_idle_passes(),
+            adjustments.slicing_dynamic_shapes(),
+            storage,
+        ):
             yield Flow(
                 program,
                 partitioner,

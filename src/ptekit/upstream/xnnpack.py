@@ -12,8 +12,9 @@ import torch
 from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack.operators.node_visitor import _node_visitor_dict
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
-from executorch.backends.xnnpack.partition.config.generic_node_configs import MeanDimConfig, why
+from executorch.backends.xnnpack.partition.config.generic_node_configs import MeanDimConfig, SliceCopyConfig, why
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.utils.utils import PERM_NCHW_TO_NHWC
 from executorch.exir.backend.utils import is_shape_dynamic
 from torch import fx
 from torch.export import ExportedProgram
@@ -74,8 +75,37 @@ class _SafeMeanConfig(MeanDimConfig):  # type: ignore[misc]
         return bool(super().check_constraints(node, ep))
 
 
+class _DynamicSliceConfig(SliceCopyConfig):  # type: ignore[misc]
+    """ExecuTorch refuses any dynamic size, although XNNPACK only needs the sliced axis to be fixed."""
+
+    def check_constraints(self, node: fx.Node, ep: ExportedProgram) -> bool:
+        source, own = node.all_input_nodes[0], dict(zip(("axis", "start", "end", "step"), node.args[1:], strict=False))
+        if not is_shape_dynamic(node) or is_conversion(source):
+            return bool(super().check_constraints(node, ep))
+        if not isinstance(size := source.meta["val"].shape[own.get("axis", 0)], int):
+            why(node, reason="XNNPACK cannot slice a dynamic axis")
+            return False
+        is_plain = "axis" in own and own.get("step", 1) == 1 and not node.kwargs and len(node.all_input_nodes) == 1
+        return is_plain and (own.get("start") or 0) >= -size and bool(self.check_common_constraints(node, ep))  # type: ignore[operator]
+
+
+def slicing_dynamic_shapes() -> AbstractContextManager[Any]:
+    """To XNNPACK, a size of 0 means all of that axis."""
+    visitor = _node_visitor_dict["aten.slice_copy.Tensor"]
+    stock = visitor.define_node
+
+    def define_node(self: Any, node: fx.Node, graph: Any, *args: Any) -> None:
+        stock(self, node, graph, *args)
+        shape, written = node.meta["val"].shape, graph.xnodes[-1].xnode_union
+        axes = PERM_NCHW_TO_NHWC if "XNN_NHWC_NODE" in node.meta else range(len(shape))
+        written.sizes = [shape[axis] if isinstance(shape[axis], int) else 0 for axis in axes]
+
+    return patch.object(visitor, "define_node", define_node)
+
+
 def partitioner_configs() -> list[Any]:
-    return [_SafeMeanConfig if config is MeanDimConfig else config for config in ALL_PARTITIONER_CONFIGS]
+    ours = {MeanDimConfig: _SafeMeanConfig, SliceCopyConfig: _DynamicSliceConfig}
+    return [ours.get(config, config) for config in ALL_PARTITIONER_CONFIGS]
 
 
 class SelectivePartitioner(XnnpackPartitioner):  # type: ignore[misc]

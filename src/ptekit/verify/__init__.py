@@ -11,6 +11,7 @@ from ptekit.progress import Progress
 from ptekit.report import CheckReport
 from ptekit.verify.gates import Criteria
 from ptekit.verify.golden import Record
+from ptekit.verify.interleaved import depend_on_one_another, interleave
 from ptekit.verify.judge import Judge
 from ptekit.verify.observe import Observations
 from ptekit.verify.rehearsal import Rehearsal
@@ -47,7 +48,11 @@ def verify(
             reports[subject.method] = judge.report()
             is_wrong |= bool(judge.back_end_failures)
     records = [Record(x.subject, x.trials[: x.probe_count], x.reference_graph, x.is_random) for x in seen]
-    return Verdict(CheckReport.joined(reports), records, is_wrong and subjects[0].target.evidence().is_of_the_file)
+    report = CheckReport.joined(reports)
+    if depend_on_one_another(subjects) and not report.failures and not any(x.is_random for x in records):
+        records, failures = interleave(records, criteria)
+        report = CheckReport(**dict(report) | {"failures": tuple(failures)})
+    return Verdict(report, records, is_wrong and subjects[0].target.evidence().is_of_the_file)
 
 
 def require_pass(report: CheckReport, outcome: str) -> None:

@@ -37,7 +37,8 @@ class Gate:
 
     min_db: float
     margin_db: float
-    channel_margin_db: float
+    channel_margin_db: float | None
+    """With None, channels are not judged."""
     floor_db: float = -math.inf
     """No yardstick excuses a whole output below this."""
     integer_db: float = math.inf
@@ -171,6 +172,8 @@ def _whole_faults(wholes: list[tuple[str, _Sums]], output: str, gate: Gate) -> I
 
 
 def _channel_faults(sums: _Sums, place: str, gate: Gate) -> Iterator[str]:
+    if gate.channel_margin_db is None:
+        return
     signal, noise, yardstick, _ = sums.totals / sums.count
     # A channel that is exactly zero in eager, as after a ReLU, has no yardstick of its own.
     typical = yardstick[yardstick > 0].median() if yardstick.any() else 0.0

@@ -119,6 +119,8 @@ def eager_still_gives(golden: bytes, methods: Mapping[str, Captured]) -> bool:
     """Tell whether the model does as it did in these cases. Its Python may change in ways that no graph shows."""
     if any(own.model.language for own in methods.values()):  # Its code is that of transformers, which the key covers.
         return True
+    if len(methods) > 1 and any(own.graph.state or own.lost_state for own in methods.values()):
+        return False  # Its cases depend on one another.
     tensors = safetensors.torch.load(golden)
     for method, captured in methods.items():
         prefix = _prefix(method)
