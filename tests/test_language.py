@@ -36,14 +36,14 @@ def tokens_of(text):
     return writers.byte_tokenizer()(text).input_ids
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mistral", "gemma2", "gptj"])
+@pytest.mark.parametrize("kind", ["gpt2", "mistral", "gemma2", "mpt"])
 def test_greedy_text_equals_eagers(kind, tmp_path):
     module = writers.causal(tmp_path, kind)
-    program = ptekit.export(tmp_path, target="portable" if kind == "gptj" else None)
+    program = ptekit.export(tmp_path, target="portable" if kind == "mpt" else None)
     loaded = ptekit.load(program)
     for prompt in (PROMPT, "A"):
         assert loaded.generate(prompt, max_new_tokens=12).tokens == writers.greedy(module, tokens_of(prompt), 12)
-    assert any("no cache" in note for note in program.report.notes) == (kind == "gptj")
+    assert any("no cache" in note for note in program.report.notes) == (kind == "mpt")
 
 
 def test_the_file_follows_the_runners_conventions(chat):
@@ -112,14 +112,15 @@ def test_sampling_is_seeded_and_keeps_to_its_limits(chat):
         assert {pick(scores) for _ in range(200)} == allowed
 
 
-def test_the_commands_generate_run_and_check(chat, cli):
+def test_the_commands_generate_run_and_check(chat, cli, tmp_path):
     expected = chat.loaded.generate("Hi", max_new_tokens=5)
     done = cli("generate", chat.path, "Hi", "--max-new-tokens", 5, "--json")
     assert tuple(json.loads(done.stdout)["tokens"]) == expected.tokens and "tokens/s" in done.stderr
     assert ptekit.check(chat.path).inputs_run == chat.program.report.check.inputs_run
     assert ptekit.check(chat.path, chat.folder).passed
+    writers.causal(tmp_path, rms_norm_eps=0.01)
     with pytest.raises(ptekit.CheckError, match="Against the eager model"):
-        ptekit.check(chat.path, chat.folder, weights="random")
+        ptekit.check(chat.path, tmp_path)
 
 
 @dataclass(frozen=True)
@@ -158,9 +159,10 @@ def test_int4_meets_its_budget_by_widening_and_a_plan_replays(tmp_path):
     (lifted,), (held,) = narrow.report.check.accuracy, searched.report.check.accuracy
     assert not narrow.plan.widen and searched.plan.widen and held.drop < 0.5 < lifted.drop
     assert held.metric == "estimated perplexity"
-    # Tied weights are one copy, at four and a half bits.
-    described = sum(map(len, narrow.companions[".tokenizer.json"].splitlines())) + 40_000
-    assert len(narrow.buffer) < described + sum(x.numel() for x in module.parameters()) * 4.5 / 8
+    # At four and a half bits, with no room for a second copy of the tied table.
+    assert (
+        len(narrow.buffer) < sum(x.numel() for x in module.parameters()) * 4.5 / 8 + module.lm_head.weight.numel() / 2
+    )
     offsets = [segment.offset for segment in program_of(narrow.buffer).segments]
     assert offsets == sorted(offsets)
     assert ptekit.export(tmp_path, plan=searched.plan, check=False).buffer == searched.buffer

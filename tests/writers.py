@@ -15,7 +15,7 @@ CAUSAL = {
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 96},
     "mistral": _GROUPED | {"sliding_window": 5},
     "gemma2": _GROUPED | {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
-    "gptj": {"n_embd": 64, "n_layer": 1, "n_head": 4, "n_positions": 32, "rotary_dim": 8},
+    "mpt": {"d_model": 64, "n_layers": 1, "n_heads": 4, "max_seq_len": 32},
 }
 
 

@@ -30,7 +30,7 @@ class Checker:
     @cached_property
     def _writing(self) -> WritingCheck | None:
         maker = self.maker
-        return maker.corpus and WritingCheck(maker.corpus, self.criteria, maker.target, maker.progress)
+        return WritingCheck(maker.corpus, self.criteria, maker.target, maker.progress) if maker.corpus else None
 
     def rehearse(self, made: Made) -> None:
         """For a program that is still being lowered."""

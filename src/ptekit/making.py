@@ -14,7 +14,7 @@ from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
-from ptekit.errors import UnlowerableError
+from ptekit.errors import NothingToQuantizeError, UnlowerableError
 from ptekit.integer_io import IntegerIo
 from ptekit.language.corpus import Corpus
 from ptekit.lowering.bisection import find_faults
@@ -126,7 +126,17 @@ class Maker:
         return Corpus.of({name: method.captured for name, method in self.methods.items()}, datasets)
 
     def graphs(self, plan: Plan) -> dict[str, Graph]:
-        return {name: self.graph(plan, name) for name in self.methods}
+        """A method may have nothing to quantize, so long as another has."""
+        graphs, errors = {}, []
+        for name, method in self.methods.items():
+            try:
+                graphs[name] = self.graph(plan, name)
+            except NothingToQuantizeError as error:
+                graphs[name] = decompose(method.rewritten, self.operations.numbers(plan.decompose))
+                errors.append(error)
+        if len(errors) == len(graphs):
+            raise errors[0]
+        return graphs
 
     def options_for(self, plan: Plan, graphs: Mapping[str, Graph]) -> LowerOptions:
         reasons = (_REASONS[kept.reason] for kept in plan.keep_on_cpu)

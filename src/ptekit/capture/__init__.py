@@ -114,7 +114,7 @@ def capture(model: Model, *, has_loops: bool = True, shared: SharedState | None 
     if shared:
         shared.add_attributes(model.module, trace.state, trace.floats)
     with explained("torch.export cannot remove the model's in-place operations"):
-        module, state = unlift(trace.program, shared and partial(shared.name, model.module))
+        module, state = unlift(trace.program, partial(shared.name, model.module) if shared else None)
     graph = Graph(module, example, inputs, state)
     baked = {name: baked_text(leaf) for name, leaf in leaves.items() if name not in names}
     return Captured(

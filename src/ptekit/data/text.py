@@ -75,4 +75,4 @@ def _ids(item: Any, spec: Generation) -> list[list[int]]:
         ids = torch.atleast_2d(torch.as_tensor(item))
     if ids.is_floating_point() or ids.ndim > 2 or not ((ids >= 0) & (ids < spec.vocabulary)).all():
         raise PtekitError(f"a sample of the data must be text, or rows of token ids below {spec.vocabulary}.")
-    return ids.tolist()
+    return list(ids.tolist())

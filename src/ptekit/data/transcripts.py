@@ -15,7 +15,7 @@ _TEXT_NAMES = ("transcription", "transcript", "text", "sentence")
 def transcripts(root: Path, recordings: Sequence[Path]) -> dict[Path, str]:
     """Read `NAME.txt` beside a recording, LibriSpeech's `*.trans.txt`, or Hugging Face's `metadata.csv` or `.jsonl`."""
     by_stem = {file.with_suffix(""): file for file in recordings}
-    found = {}
+    found: dict[Path, str] = {}
     for file in (x for folder in {root, *(own.parent for own in recordings)} for x in sorted(folder.iterdir())):
         with explained(f"cannot read the transcripts in {file}", "Save it as UTF-8."):
             found |= {by_stem[stem]: text.strip() for stem, text in _entries(file) if stem in by_stem}

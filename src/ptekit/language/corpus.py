@@ -57,7 +57,7 @@ class Corpus:
     def of(cls, methods: Mapping[str, Captured], datasets: Mapping[str, Dataset]) -> Corpus | None:
         """Give None unless the methods are those of a model that writes text."""
         model = language_of(captured.model for captured in methods.values())
-        return model and cls(model, next(iter(datasets.values()), None), methods.get(ENCODE))
+        return cls(model, next(iter(datasets.values()), None), methods.get(ENCODE)) if model else None
 
     def exercises(self, graphs: Mapping[str, Graph], progress: Progress) -> list[Exercise]:
         def calls(purpose: Purpose, tokens: int) -> Iterator[Sequence[Any]]:

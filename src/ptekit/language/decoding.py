@@ -87,7 +87,7 @@ def opening(engine: Engine, source: Tensor, language: str | None = None) -> list
         return [first, *rest]
     if language is None:
         scores = engine.step(torch.tensor([[first]]), 0)[0]
-        return [first, max(spec.languages.values(), key=scores.__getitem__), *rest]  # type: ignore[arg-type]
+        return [first, max(spec.languages.values(), key=scores.__getitem__), *rest]
     if language.lower() not in spec.languages:
         raise UsageError(f"unknown language {language!r}. Give its code. {did_you_mean(language[:2], spec.languages)}")
     return [first, spec.languages[language.lower()], *rest]

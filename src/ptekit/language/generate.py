@@ -154,7 +154,7 @@ def _prompt_tokens(spec: Generation, prompt: Any, system: str | None, chat: bool
         raise PtekitError(f"a prompt is a text, a list of messages, or token ids below {spec.vocabulary}.")
     if not tokens:
         raise PtekitError("the prompt is empty, and the model has no token to start from. Give some text.")
-    return tokens  # type: ignore[no-any-return]
+    return tokens
 
 
 def _sources(method: LoadedMethod, prompt: Any) -> Iterator[Tensors]:

@@ -38,7 +38,7 @@ def chat_tokens(spec: Generation, messages: Messages) -> list[int]:
         ((text,), _) = render_jinja_template(
             [list(messages)], chat_template=spec.chat_template, add_generation_prompt=True, **spec.special_tokens
         )
-    return tokenizer_of(spec).encode(text, add_special_tokens=False).ids  # type: ignore[no-any-return]
+    return tokenizer_of(spec).encode(text, add_special_tokens=False).ids
 
 
 def text_of(spec: Generation, tokens: Sequence[int]) -> str:

@@ -50,9 +50,12 @@ def whole_graph(modules: Mapping[str, Any]) -> fx.GraphModule:
     return whole
 
 
-def _mix(query: Tensor, key: Tensor, value: Tensor, scale: float, **mask: Any) -> Tensor:
-    heads_first = (x.transpose(1, 2) for x in (query, key, value))
-    return functional.scaled_dot_product_attention(*heads_first, scale=scale, enable_gqa=True, **mask).transpose(1, 2)  # type: ignore[arg-type]
+def _mix(query: Tensor, key: Tensor, value: Tensor, scale: float, is_causal: bool = False) -> Tensor:
+    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    mixed = functional.scaled_dot_product_attention(
+        query, key, value, is_causal=is_causal, scale=scale, enable_gqa=True
+    )
+    return mixed.transpose(1, 2)
 
 
 def _attend(

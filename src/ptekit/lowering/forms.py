@@ -13,6 +13,7 @@ from torch import fx
 from torch.fx.passes.infra.pass_base import PassResult
 
 from ptekit.nodes import is_conversion, operator_name, origin
+from ptekit.upstream.torch_internals import fake_result
 
 aten = ops.edge.aten
 
@@ -124,8 +125,9 @@ def _mean_as_products(module: fx.GraphModule, node: fx.Node) -> None:
         (node if plus is None else user).replace_all_uses_with(_row_means(module, node, x, float(plus or 0)))
 
 
-def _split_as_slices(node: fx.Node) -> None:
-    x, sizes, axis = (*node.args, 0)[:3]
+def _split_as_slices(node: Any) -> None:
+    x, sizes = node.args[:2]
+    axis = node.args[2] if node.args[2:] else 0
     if all(isinstance(size, int) and size for size in sizes) and len(sizes) > 1 and _is_never_empty(x):
         ends = [0, *accumulate(sizes)]
         for part in node.users:
@@ -145,8 +147,10 @@ def _row_means(module: fx.GraphModule, node: fx.Node, rows: fx.Node, plus: float
 def _call(node: fx.Node, operator: Any, *args: Any) -> fx.Node:
     """Add a part of `node`."""
     new = node.graph.call_function(operator, args)
-    with node.all_input_nodes[0].meta["val"].fake_mode:
-        new.meta.update(node.meta, val=operator(*fx.map_arg(args, lambda x: x.meta["val"])), tensor_meta=None)
+    value = fake_result(
+        node.all_input_nodes[0].meta["val"].fake_mode, operator, fx.map_arg(args, lambda x: x.meta["val"])
+    )
+    new.meta.update(node.meta, val=value, tensor_meta=None)
     return new
 
 

@@ -88,7 +88,7 @@ def _encoding(decoder: Model, encoder: Model) -> Model:
 
 def _context(module: Any, tokenizer: Any, request: Request) -> int:
     config = module.config.get_text_config(decoder=True)
-    stated = (getattr(config, key, None) for key in ("max_target_positions", "max_position_embeddings"))
+    stated = (getattr(config, key, None) for key in ("max_target_positions", "max_position_embeddings", "max_seq_len"))
     most: int | None = next(filter(None, stated), None)
     if request.context is None:
         usual = DEFAULT_CONTEXT if request.dynamic else FIXED_CONTEXT

@@ -94,7 +94,7 @@ def _lacking(name: str, missing: dict[str, torch.Tensor]) -> PtekitError:
 
 
 def _tokenizer(name: str) -> Any:
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, ImportError):
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **_NO_HUB_CODE) if name else None
         # Where its files are missing, transformers hands out a tokenizer that knows only the special tokens.
         if hasattr(tokenizer, "backend_tokenizer") and len(tokenizer) > len(set(tokenizer.all_special_tokens)):

@@ -24,7 +24,7 @@ class Rounded:
     bits: int
 
     def values(self) -> Tensor:
-        return (self.steps.unflatten(1, (self.scales.shape[1], -1)) * self.scales[..., None]).flatten(1)
+        return (self.steps.reshape(*self.scales.shape, -1) * self.scales[..., None]).flatten(1)
 
 
 def in_8_bits(weight: Tensor) -> Rounded:

@@ -57,7 +57,8 @@ class LinearQuantizer:
 
     def quantize(self, graph: Graph, choice: Choice) -> Graph:
         graph = graph.fork()
-        module, inputs = graph.module, {}
+        module = graph.module
+        inputs: dict[fx.Node, tuple[Any, ...]] = {}
         for node, weight in linear_layers(module).items():
             if rounded := self._chosen(key_of(weight), choice):
                 with module.graph.inserting_before(node):
@@ -114,7 +115,7 @@ def _quantized_input(x: fx.Node) -> tuple[Any, ...]:
     """Give the arguments that dequantize it. XNNPACK reads this pattern as a range for each row."""
     call, limits = x.graph.call_function, (-128, 127)
     found = call(quantized.choose_qparams.tensor, (x, *limits, 2.0**-12, torch.int8))
-    encoding = (*(call(getitem, (found, index)) for index in range(2)), *limits, torch.int8)
+    encoding: Any = (*(call(getitem, (found, index)) for index in range(2)), *limits, torch.int8)
     return call(quantized.quantize_per_tensor.tensor, (x, *encoding)), *encoding
 
 

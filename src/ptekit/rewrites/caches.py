@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, fx
 
@@ -17,11 +19,11 @@ def cache_as_buffers(module: fx.GraphModule) -> None:
     for node in graph.find_nodes(op="call_function", target=LAST):
         node.replace_all_uses_with(node.all_input_nodes[0])
     for node in graph.find_nodes(op="call_function", target=ATTEND):
-        arguments = dict(
+        arguments: dict[str, Any] = dict(
             zip(("query", "key", "value", "start", "bias", "slots", "scale", "cap"), node.args, strict=True)
         )
         _, _, heads, width = value_of(arguments["key"]).shape
-        caches = [add_constant(module, torch.zeros(1, heads, arguments.get("slots"), width), node) for _ in range(2)]  # type: ignore[call-overload]
+        caches = [add_constant(module, torch.zeros(1, heads, arguments["slots"], width), node) for _ in range(2)]
         result, *updated = trace_before(node, _attend, arguments | {"keys": caches[0], "values": caches[1]})
         node.replace_all_uses_with(result)
         for cache, new in zip(caches, updated, strict=True):

@@ -61,7 +61,7 @@ class _Region:
         is_flat = any(isinstance(size, int) and size == 1 for size in (value.shape[first], value.shape[second]))
         if node in self._inner or (is_flat and second - first == 1 and node.op == "call_function"):
             return True
-        is_beside = node.target in _ALONG_AN_AXIS and node.args[1:] and node.args[1] % self._rank not in self._axes  # type: ignore[operator]
+        is_beside = node.target in _ALONG_AN_AXIS and node.args[1:] and node.args[1] % self._rank not in self._axes
         if not (node.target in _POINTWISE or is_beside) or len(self._inner) > _MOST_OPERATIONS:
             return False
         self._inner.add(node)

@@ -11,6 +11,7 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._export.serde import serialize
 from torch._higher_order_ops.scan import scan_op
 from torch._library.custom_ops import OPDEFS
@@ -20,6 +21,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 def largest(size: Any) -> int:
     """Give the most that a size can be."""
     return size if isinstance(size, int) else int(size.node.shape_env.bound_sympy(size.node.expr).upper)
+
+
+def fake_result(mode: Any, operator: Any, args: Sequence[Any]) -> Any:
+    """Without the Python dispatcher, some operators turn a dynamic size into a constant."""
+    with mode, enable_python_dispatcher():
+        return operator(*args)
 
 
 def depends_on_values(number: Any) -> bool:

@@ -79,14 +79,15 @@ class _DynamicSliceConfig(SliceCopyConfig):  # type: ignore[misc]
     """ExecuTorch refuses any dynamic size, although XNNPACK only needs the sliced axis to be fixed."""
 
     def check_constraints(self, node: fx.Node, ep: ExportedProgram) -> bool:
-        source, own = node.all_input_nodes[0], dict(zip(("axis", "start", "end", "step"), node.args[1:], strict=False))
+        source = node.all_input_nodes[0]
+        own: dict[str, Any] = dict(zip(("axis", "start", "end", "step"), node.args[1:], strict=False))
         if not is_shape_dynamic(node) or is_conversion(source):
             return bool(super().check_constraints(node, ep))
         if not isinstance(size := source.meta["val"].shape[own.get("axis", 0)], int):
             why(node, reason="XNNPACK cannot slice a dynamic axis")
             return False
         is_plain = "axis" in own and own.get("step", 1) == 1 and not node.kwargs and len(node.all_input_nodes) == 1
-        return is_plain and (own.get("start") or 0) >= -size and bool(self.check_common_constraints(node, ep))  # type: ignore[operator]
+        return is_plain and (own.get("start") or 0) >= -size and bool(self.check_common_constraints(node, ep))
 
 
 def slicing_dynamic_shapes() -> AbstractContextManager[Any]:

@@ -51,7 +51,7 @@ def verify(
     report = CheckReport.joined(reports)
     if depend_on_one_another(subjects) and not report.failures and not any(x.is_random for x in records):
         records, failures = interleave(records, criteria)
-        report = CheckReport(**dict(report) | {"failures": tuple(failures)})
+        report = CheckReport.model_validate(dict(report) | {"failures": tuple(failures)})
     return Verdict(report, records, is_wrong and subjects[0].target.evidence().is_of_the_file)
 
 

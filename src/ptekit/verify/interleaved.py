@@ -28,7 +28,8 @@ def depend_on_one_another(subjects: Sequence[Subject]) -> bool:
 def interleave(alone: Sequence[Record], criteria: Criteria) -> tuple[list[Record], list[str]]:
     """`alone` has the calls that each method passed by itself, whose inputs serve again. Also give the failures."""
     subjects = {own.subject.method: own.subject for own in alone}
-    first, calls = alone[0].subject, []
+    first = alone[0].subject
+    calls: list[tuple[str, Trial]] = []
     eager = nn.ModuleDict({f"_{name}": FlatModule(own.captured.model) for name, own in subjects.items()})
     with borrowed(eager, copy_weights=True), closing(Session(first.binary, first.target, *subjects)) as session:
         for method, inputs in _order(alone):
@@ -53,7 +54,7 @@ def _order(alone: Sequence[Record]) -> Iterator[tuple[str, Tensors]]:
     for number in range(_ROUNDS):
         for index in rng.integers(len(alone), size=len(alone) + 1) if number % 2 else range(len(alone)):
             trials = alone[index].trials
-            yield alone[index].subject.method, trials[rng.integers(len(trials)) if number else 0].inputs
+            yield alone[index].subject.method, trials[int(rng.integers(len(trials))) if number else 0].inputs
 
 
 def _failures(subjects: dict[str, Subject], calls: Sequence[tuple[str, Trial]], criteria: Criteria) -> Iterator[str]:

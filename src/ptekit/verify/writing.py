@@ -80,7 +80,9 @@ class WritingCheck:
             evidence=evidence,
             inputs_run=len(calls),
             outputs=(
-                OutputError(name=_OUTPUTS[0], sqnr_db=sqnr, simulation_db=simulated and _sqnr(simulated, judged)),
+                OutputError(
+                    name=_OUTPUTS[0], sqnr_db=sqnr, simulation_db=_sqnr(simulated, judged) if simulated else None
+                ),
             ),
             accuracy=tuple(accuracy),
             latency=latency,

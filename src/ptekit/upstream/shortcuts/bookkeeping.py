@@ -42,6 +42,8 @@ def less_bookkeeping() -> Iterator[None]:
             "_get_node_list_with_same_tag",
             _indexing_weights_once(backend_api._get_node_list_with_same_tag),
         ),
+        # The kernel that PyTorch would pick depends on the sizes, and asking would narrow their range.
+        patch.object(torch._C, "_select_conv_backend", lambda *_, **__: torch._C._ConvBackend.Slow2d),  # type: ignore[attr-defined]
         patch.object(partitioner, "_DependencyViewer", _DependenciesOnUse),
         patch.object(_dataclass, "get_type_hints", _type_hints),  # Read again for each field of each node.
         patch.object(utils, "_materialize_cpp_cia_ops", _load_operators),  # Done again for each namespace.
