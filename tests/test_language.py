@@ -15,6 +15,7 @@ from support import needs, program_of
 import ptekit
 from ptekit.binary import FORWARD
 from ptekit.language.decoding import Sampling
+from ptekit.precision import Precision
 from ptekit.targets.qnn import Qnn
 from ptekit.targets.xnnpack import Xnnpack
 from ptekit.upstream.runtime import load_method, stock_runtime
@@ -175,9 +176,9 @@ def test_perplexity_is_that_of_the_data_and_its_budget_refuses(chat, tmp_path):
     (accuracy,) = program.report.check.accuracy
     assert accuracy.before == pytest.approx(math.exp(chat.module(ids, labels=ids).loss.item()), rel=1e-3)
     assert accuracy.max_drop == 5 and "perplexity" in str(program.report)
-    plan = program.plan.model_copy(update={"precision": "int4"}).to_dict()
+    plan = program.plan.model_copy(update={"precision": Precision.INT4})
     with pytest.raises(ptekit.CheckError, match=r"int4 raises estimated perplexity by .*budget: 0.1%(.|\n)*--max-drop"):
-        ptekit.export(chat.folder, plan=ptekit.Plan(**plan), max_drop=0.1)
+        ptekit.export(chat.folder, plan=plan, max_drop=0.1)
 
 
 def test_a_loaded_model_needs_no_folder_and_is_left_as_it_was(chat):

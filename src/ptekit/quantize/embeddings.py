@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from functools import partial
+from operator import is_not
 
 import torch
 from torch import Tensor, fx
@@ -10,7 +12,7 @@ from torch.nn import functional
 
 from ptekit.nodes import origin
 from ptekit.quantize.grids import GROUP, Rounded, in_8_bits
-from ptekit.rewrites.editing import add_constant, constant_value, replace_with
+from ptekit.rewrites.editing import add_call, add_constant, constant_value, replace_with
 
 aten = torch.ops.aten
 
@@ -41,6 +43,9 @@ def quantize_embeddings(
             steps, scales = (steps[:, 1::2] + 8).byte() << 4 | (steps[:, ::2] + 8).byte(), scales.bfloat16()
         stored = [add_constant(module, x, table) for x in (steps, scales)]
         for lookup in list(table.users):
+            if rounded.factors is not None:
+                scaled = add_call(lookup.next, aten.mul.Tensor, lookup, add_constant(module, rounded.factors, lookup))
+                lookup.replace_all_uses_with(scaled, partial(is_not, scaled))
             arguments = {"steps": stored[0], "scales": stored[1], "ids": lookup.args[1], "dtype": weight.dtype}
             replace_with(lookup, _rows_of_4_bits if rounded.bits == 4 else _rows_of_8_bits, arguments)
     module.graph.eliminate_dead_code()

@@ -30,7 +30,7 @@ def equalize(graph: Graph, samples: Iterable[Tensors]) -> Graph:
     graph = graph.fork()
     module = graph.module
     pairs = {second: first for second in module.graph.nodes if (first := _before_depthwise(module, second))}
-    norms = {node: gains for node in module.graph.nodes if (gains := _gains_before_linears(module, node))}
+    norms = {node: gains for node in module.graph.nodes if (gains := gains_before_linears(module, node))}
     if not pairs and not norms:
         return graph
     reaches = _Reaches(module, [*pairs, *(next(iter(norm.users)) for norm in norms)])
@@ -77,7 +77,7 @@ def _before_depthwise(module: fx.GraphModule, second: fx.Node) -> fx.Node | None
     )
 
 
-def _gains_before_linears(module: fx.GraphModule, node: fx.Node) -> Sequence[int]:
+def gains_before_linears(module: fx.GraphModule, node: fx.Node) -> Sequence[int]:
     """Give the positions of a norm's weight and bias, if only linear layers read its result."""
     if node.target not in _NORM_GAINS or not node.users:
         return ()

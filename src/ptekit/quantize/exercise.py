@@ -31,6 +31,8 @@ _LONGEST_ROW = 16384  # Its products take 1 GB.
 
 Calls = Callable[[], Iterable[Sequence[Any]]]
 Key = tuple[int, torch.Size]
+Sums = Iterator[tuple[list[Key], Tensor | None]]
+"""The weights that have the same inputs, each group with a sum over those if the data gave one."""
 
 
 @dataclass(frozen=True)
@@ -64,22 +66,32 @@ def linear_layers(module: fx.GraphModule) -> dict[fx.Node, Tensor]:
     }
 
 
-def input_products(exercises: Sequence[Exercise], keys: Collection[Key]) -> Iterator[tuple[list[Key], Tensor | None]]:
-    """Give the weights that have the same inputs, with the sum of those inputs' outer products if that is known."""
+def input_powers(exercises: Sequence[Exercise], keys: Collection[Key]) -> Sums:
+    """Each input's sum of squares, on the few calls that are for weighing."""
+    return _summed([(x.module, x.for_weighing) for x in exercises], keys, lambda rows: rows.square().sum(0))
+
+
+def input_products(exercises: Sequence[Exercise], keys: Collection[Key]) -> Sums:
+    return _summed([(x.module, x.for_rounding) for x in exercises], keys, lambda rows: rows.T @ rows)
+
+
+def _summed(
+    runs: Sequence[tuple[fx.GraphModule, Calls]], keys: Collection[Key], measure: Callable[[Tensor], Tensor]
+) -> Sums:
     sums: dict[fx.Node, Tensor] = {}
     sources: dict[Key, list[fx.Node]] = {key: [] for key in keys}
 
     def add(source: fx.Node, x: Tensor, *_: Any) -> None:
-        rows = x.reshape(-1, x.shape[-1])
-        sums[source] = sums[source].addmm_(rows.T, rows) if source in sums else rows.T @ rows
+        own = measure(x.reshape(-1, x.shape[-1]))
+        sums[source] = sums[source].add_(own) if source in sums else own
 
-    for exercise in exercises:
+    for module, calls in runs:
         watched = {}
-        for node, weight in linear_layers(exercise.module).items():
+        for node, weight in linear_layers(module).items():
             if key_of(weight) in keys and weight.shape[1] <= _LONGEST_ROW:
                 sources[key_of(weight)].append(source := node.all_input_nodes[0])
                 watched[source] = partial(add, source)
-        for _ in _Watched(exercise.module, watched, stops_early=True).runs(exercise.for_rounding) if watched else ():
+        for _ in _Watched(module, watched, stops_early=True).runs(calls) if watched else ():
             pass
     siblings: dict[Any, list[Key]] = defaultdict(list)
     for key, own in sources.items():
@@ -87,7 +99,7 @@ def input_products(exercises: Sequence[Exercise], keys: Collection[Key]) -> Iter
     for group in siblings.values():
         known = [sums[source] for source in sources[group[0]] if source in sums]
         total = sum(known[1:], known[0]) if known else None
-        yield group, total if total is not None and 0 < total.trace() < torch.inf else None
+        yield group, total if total is not None and 0 < total.abs().max() < torch.inf else None
 
 
 def rounding_noise(
@@ -98,8 +110,9 @@ def rounding_noise(
     generator = torch.Generator().manual_seed(0)
 
     def weigh(weight: Tensor, x: Tensor, gradient: Tensor) -> None:
-        exact, rounded = (x * (gradient @ weight)).sum(-1), rounded_by_row(x)
+        exact = (x * (gradient @ weight)).sum(-1)
         for own in options[key_of(weight)]:
+            rounded = rounded_by_row(x if own.factors is None else x * own.factors)
             moved = (rounded * (gradient @ own.values())).sum(-1) - exact
             noise[key_of(weight), own.bits] += float(moved.square().nan_to_num(0, 0).sum())
 

@@ -22,6 +22,8 @@ class Rounded:
     scales: Tensor
     """With a column for each group."""
     bits: int
+    factors: Tensor | None = None
+    """What the inputs are to be multiplied by, if the columns were divided by it before rounding."""
 
     def values(self) -> Tensor:
         return (self.steps.reshape(*self.scales.shape, -1) * self.scales[..., None]).flatten(1)

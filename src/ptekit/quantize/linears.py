@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from operator import getitem
 from typing import TYPE_CHECKING, Any
 
@@ -19,14 +20,18 @@ from ptekit.capture.graph import Graph
 from ptekit.errors import NothingToQuantizeError, PtekitError
 from ptekit.nodes import origin
 from ptekit.quantize.embeddings import quantize_embeddings
-from ptekit.quantize.exercise import Exercise, Key, input_products, key_of, linear_layers, rounding_noise
+from ptekit.quantize.equalization import gains_before_linears
+from ptekit.quantize.exercise import Exercise, Key, input_powers, input_products, key_of, linear_layers, rounding_noise
 from ptekit.quantize.grids import GROUP, Rounded, in_4_bits, in_8_bits
-from ptekit.rewrites.editing import add_constant
+from ptekit.rewrites.editing import add_call, add_constant, scale_argument
 
 if TYPE_CHECKING:
     from ptekit.quantize.tuning import Rounding
 
 quantized = torch.ops.quantized_decomposed
+
+# Smoothing may take an operation of its own, so it needs an input this many times as loud as most.
+_OUTLIER = 8
 
 
 @dataclass(frozen=True)
@@ -58,13 +63,17 @@ class LinearQuantizer:
     def quantize(self, graph: Graph, choice: Choice) -> Graph:
         graph = graph.fork()
         module = graph.module
-        inputs: dict[fx.Node, tuple[Any, ...]] = {}
+        siblings: dict[tuple[fx.Node, Tensor | None], dict[fx.Node, Rounded]] = defaultdict(dict)
         for node, weight in linear_layers(module).items():
             if rounded := self._chosen(key_of(weight), choice):
+                siblings[node.all_input_nodes[0], rounded.factors][node] = rounded
+        for (_, factors), layers in siblings.items():
+            source = _scaled_input(module, list(layers), factors)
+            with module.graph.inserting_before(next(iter(layers))):
+                shared = _quantized_input(source)
+            for node, rounded in layers.items():
                 with module.graph.inserting_before(node):
-                    source = node.all_input_nodes[0]
-                    inputs[source] = inputs.get(source) or _quantized_input(source)
-                    restored = module.graph.call_function(quantized.dequantize_per_tensor.tensor, inputs[source])
+                    restored = module.graph.call_function(quantized.dequantize_per_tensor.tensor, shared)
                     node.args = (restored, _dequantized(module, rounded, node), *node.args[2:])
         module.graph.eliminate_dead_code()
 
@@ -98,17 +107,51 @@ class LinearQuantizer:
             if bits == 4:
                 self._round_all_to_4_bits()
             else:
-                self._rounded[key, bits] = in_8_bits(self._weights[key])
+                self._rounded[key, bits] = replace(in_8_bits(self._smoothed(key)), factors=self._factors.get(key))
         return self._rounded[key, bits]
 
     def _round_all_to_4_bits(self) -> None:
         """Layers with the same input, as query, key and value, are rounded as one."""
         keys = dict.fromkeys(key for key in self._weights if self._narrowest(key, 4) == 4)
         for siblings, products in input_products(self._exercises, keys):
-            weights = [self._weights[key] for key in siblings]
+            weights, factors = list(map(self._smoothed, siblings)), self._factors.get(siblings[0])
+            if factors is not None and products is not None:
+                products = products * factors * factors[:, None]
             whole, rows = in_4_bits(torch.cat(weights), products), list(map(len, weights))
             for key, steps, scales in zip(siblings, whole.steps.split(rows), whole.scales.split(rows), strict=True):
-                self._rounded[key, 4] = Rounded(steps.clone(), scales.clone(), 4)
+                self._rounded[key, 4] = Rounded(steps.clone(), scales.clone(), 4, factors)
+
+    def _smoothed(self, key: Key) -> Tensor:
+        return self._weights[key] / self._factors[key] if key in self._factors else self._weights[key]
+
+    @cached_property
+    def _factors(self) -> dict[Key, Tensor]:
+        """A loud input takes the range of its whole row, so it meets its weights halfway (SmoothQuant)."""
+        found = {}
+        for siblings, powers in input_powers(self._exercises, self._weights):
+            if powers is not None and powers.max() > _OUTLIER**2 * powers.median() > 0:
+                columns = sum(self._weights[key].square().sum(0) for key in siblings)
+                ratios = _within_reach(columns) / _within_reach(powers)
+                found |= dict.fromkeys(siblings, (ratios / ratios.median()) ** 0.25)
+        return found
+
+
+def _within_reach(powers: Any) -> Tensor:
+    """One that is quiet on the data may be louder on other data."""
+    return torch.clamp(powers / powers.median().clamp(min=1e-30), min=_OUTLIER**-2)
+
+
+def _scaled_input(module: fx.GraphModule, layers: Sequence[fx.Node], factors: Tensor | None) -> fx.Node:
+    """A norm that serves only these layers takes the factors into its own."""
+    source = layers[0].all_input_nodes[0]
+    if factors is None:
+        return source
+    positions = gains_before_linears(module, source) if len(source.users) == len(layers) else ()
+    for position in positions:
+        scale_argument(source, position, factors, axis=-1)
+    if positions:
+        return source
+    return add_call(layers[0], torch.ops.aten.mul.Tensor, source, add_constant(module, factors, layers[0]))
 
 
 def _quantized_input(x: fx.Node) -> tuple[Any, ...]:

@@ -44,12 +44,12 @@ class Prices:
         """A linear layer with dynamic ranges is as fast, since it saves a conversion for the one that it adds."""
         is_dynamic = self._widening is not None and not self._widening.precision.needs_calibration
         is_linear = (operator_name(self._nodes[n]) == "aten::linear" and not self.goes_to_float(n) for n in move)
-        return is_dynamic and not (self._widening and self._widening.grows_weights) and all(is_linear)
+        return is_dynamic and not (self._widening and self._widening.growth) and all(is_linear)
 
     def _cost(self, number: int) -> float:
         """The arithmetic, the conversions and cut partitions around it, and the weights that grow."""
         node, is_float = self._nodes[number], self.goes_to_float(number)
         factor = self._widening.cost if self._widening and not is_float else self._target.float_cost
-        grows = is_float or (self._widening and self._widening.grows_weights)
-        grown = elements(node.args[1]) if grows and is_layer(node) else 0
+        growth = self._widening.growth if self._widening and not is_float else 1
+        grown = growth * elements(node.args[1]) if is_layer(node) else 0
         return factor * work(node) + _STEPS_AN_ELEMENT * (max(factor, 1) * elements(node) + grown)

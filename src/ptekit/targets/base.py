@@ -39,7 +39,8 @@ class Widening:
     precision: Precision
     cost: float
     """The time that it adds, as a share of the operation's."""
-    grows_weights: bool = False
+    growth: float = 0.0
+    """The bytes that it adds to a weight, as a share of what float would add."""
 
 
 @dataclass(frozen=True)

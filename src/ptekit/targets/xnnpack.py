@@ -71,7 +71,7 @@ class Xnnpack(Target):
 
     def widening(self, precision: Precision) -> Widening | None:
         if precision is Precision.INT4:
-            return Widening(Precision.INT8_DYNAMIC, 0.0, grows_weights=True)
+            return Widening(Precision.INT8_DYNAMIC, 0.0, growth=0.14)
         return Widening(Precision.INT8_DYNAMIC, 0.1) if precision is Precision.INT8 else None
 
     @contextmanager

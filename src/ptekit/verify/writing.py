@@ -75,15 +75,12 @@ class WritingCheck:
             accuracy = [self._accuracy(FileEngine(self._model.spec, session.run), evidence)] if is_measured else []
             latency = session.measure(judged[-1].inputs) if evidence is Evidence.RAN else None
         sqnr = _sqnr([x.expected[0] for x in judged], judged)
+        agreement = _sqnr(simulated, judged) if simulated else None
         failures = (*self._accuracy_failures(accuracy, sqnr, precision, notes), *wrong)
         report = CheckReport(
             evidence=evidence,
             inputs_run=len(calls),
-            outputs=(
-                OutputError(
-                    name=_OUTPUTS[0], sqnr_db=sqnr, simulation_db=_sqnr(simulated, judged) if simulated else None
-                ),
-            ),
+            outputs=(OutputError(name=_OUTPUTS[0], sqnr_db=sqnr, simulation_db=agreement),),
             accuracy=tuple(accuracy),
             latency=latency,
             notes=tuple(notes),
