@@ -245,3 +245,35 @@ def test_a_norm_in_the_delegate_is_exact_on_constant_and_offset_rows(sizes):
     x = x * torch.tensor([[0], [0], [0], [1], [1e-6]]) + torch.tensor([[0], [3.3], [100], [1e4], [0]])
     assert not program.report.delegation.on_cpu
     torch.testing.assert_close(on_stock_runtime(program, x)[0], norm.double()(x.double()).float(), atol=1e-4, rtol=0)
+
+
+def rotated(x, angles):
+    halves = x.transpose(1, 2)
+    turned = torch.cat([-halves[..., 2:], halves[..., :2]], -1)
+    return (halves * angles.cos()[None, None] + turned * angles.sin()[None, None]).transpose(2, 1) + 1
+
+
+@pytest.mark.parametrize(
+    ("function", "transposes"),
+    [
+        (rotated, 2),  # Those of the angles, which move nothing.
+        (lambda x, _: (x.transpose(1, 2)[:, :2] * 2).transpose(1, 2) + 1, 2),
+        (lambda x, _: (x.transpose(1, 2) * 2).transpose(1, 2) + 1, 0),
+        (lambda x, _: (y := x.transpose(1, 2) * 2).transpose(1, 2) + y.sum(), 2),
+        (lambda x, angles: (x.transpose(1, 2) * angles).transpose(1, 2) + 1, 2),
+    ],
+)
+def test_transposes_cancel_only_around_what_suits_either_layout(function, transposes):
+    operators, _ = rewritten(Function(function), (torch.randn(2, 5, 3, 4), torch.randn(5, 4)), "cancel_transposes")
+    assert operators.count("aten::transpose") == transposes
+
+
+def test_slices_splits_and_means_of_a_dynamic_length_stay_in_the_delegate():
+    def function(x):
+        first, second, third = x.split([2, 4, 2], -1)
+        return (first**3 + third) * (second.pow(2).mean(-1, keepdim=True) + 0.5).rsqrt(), x[:, :, -3:-1] * x[1:, :, :1]
+
+    program = ptekit.export(Function(function), (torch.randn(2, 5, 8),), None, [({1: Dim("length", max=9)},)])
+    assert program.report.delegation.share == 1
+    for length in (1, 9, 4):
+        torch.testing.assert_close(tuple(on_stock_runtime(program, x := torch.randn(2, length, 8))), function(x))

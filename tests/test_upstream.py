@@ -202,3 +202,25 @@ def test_stock_layouts_still_cost_launches(rig):
     module = nn.Sequential(nn.Conv2d(16, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3))
     program = ptekit.export(module, (torch.randn(1, 16, 8, 8),), target=StockLayouts("sm_90"), dump_delegates=True)
     assert len(re.findall(rb"\n +call_triton_poi", program.companions[".delegate0.cpp"])) >= 4
+
+
+def test_a_tied_table_is_still_stored_twice_and_a_dynamic_slice_still_left_out():
+    table = nn.Embedding(512, 64)
+    module, ids = (
+        Function(lambda x, table: nn.functional.linear(table(x), table.weight)[:, :9], table=table),
+        torch.arange(3),
+    )
+    sizes = [({0: Dim("length", max=8)},)]
+    stock, ours = lower_as_stock(module, ids, dynamic_shapes=sizes), ptekit.export(module, (ids,), None, sizes)
+    assert len(ours.buffer) < 1.2 * table.weight.nbytes < 2 * table.weight.nbytes < len(stock.buffer)
+    assert "aten::slice_copy" in {x.name for x in stock.executorch_program.execution_plan[0].operators}
+    assert [x.operator for x in ours.report.delegation.on_cpu] == ["aten::embedding"]
+
+
+def test_choosing_a_convolutions_kernel_still_narrows_a_dynamic_length():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    graph = make_fx(lambda x, w: nn.functional.conv1d(x, w), tracing_mode="symbolic")(
+        torch.ones(1, 1, 9), torch.ones(2, 1, 3)
+    )
+    assert any("20480" in str(guard.expr) for guard in graph.shape_env.guards)
