@@ -8,7 +8,7 @@ import transformers
 
 import ptekit
 
-PROMPTS = ["Why is the sky blue?", "translate English to German: The old house by the river is for sale."]
+PROMPTS = ["Why is the sky blue?", "translate English to German: The old house by the river was sold to"]
 NEW_TOKENS = 64
 
 

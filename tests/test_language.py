@@ -11,10 +11,13 @@ import pytest
 import torch
 import writers
 from support import needs, program_of
+from tokenizers import Tokenizer, decoders, models
 
 import ptekit
 from ptekit.binary import FORWARD
+from ptekit.data.text import read
 from ptekit.language.decoding import Sampling
+from ptekit.language.text import text_of
 from ptekit.precision import Precision
 from ptekit.targets.qnn import Qnn
 from ptekit.targets.xnnpack import Xnnpack
@@ -90,6 +93,7 @@ def test_generate_applies_the_template_and_streams_whole_characters(chat):
 def test_generation_stops_at_the_end_token_and_keeps_the_models_own_penalty(tmp_path):
     module = writers.causal(tmp_path)
     module.generation_config.repetition_penalty = 1.8
+    module.generation_config.bad_words_ids = [list(writers.greedy(module, [7, 8, 9], 2))]
     free = writers.greedy(module, [7, 8, 9], 12)
     module.generation_config.eos_token_id = [0, free[6]]
     module.save_pretrained(tmp_path)
@@ -102,6 +106,47 @@ def test_a_long_prompt_is_refused_and_a_full_context_is_named(chat):
         chat.loaded.generate("x" * 80, chat=False)
     result = chat.loaded.generate("x" * 77, chat=False)
     assert (result.tokens, result.stop) == (writers.greedy(chat.module, tokens_of("x" * 77), 3), "context")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("caf\udce9", {}, "not valid Unicode"),
+        (torch.ones(2, 3, dtype=torch.long), {}, "one row of token ids"),
+        (b"abc", {}, "cannot read the prompt"),
+        ([1, 2], {"system": "Hi"}, "--system"),
+        ("Hi", {"max_new_tokens": 2.5}, "whole number"),
+        ("Hi", {"language": "en"}, "--language"),
+    ],
+)
+def test_what_is_no_prompt_is_refused(chat, prompt, options, message):
+    with pytest.raises(ptekit.PtekitError, match=message):
+        chat.loaded.generate(prompt, **options)
+
+
+@pytest.mark.parametrize("position", [-1, 79])
+def test_a_call_outside_the_cache_is_refused(chat, position):
+    with pytest.raises(ptekit.PtekitError, match="within the context of 80"):
+        chat.loaded(torch.ones(1, 2, dtype=torch.long), torch.tensor([position]))
+
+
+def test_a_continuation_keeps_its_first_space(chat):
+    tokenizer = Tokenizer(models.WordLevel({"<end>": 0, "▁blue": 1, "▁sky": 2}, "<end>"))
+    tokenizer.decoder = decoders.Metaspace()
+    spec = chat.loaded.method().metadata.generation.model_copy(update={"tokenizer": tokenizer.to_str()})
+    assert text_of(spec, [2, 0], after=[1]) == " sky"
+
+
+def test_padding_is_no_part_of_the_data(chat):
+    spec = chat.loaded.method().metadata.generation
+    padded = {"input_ids": torch.tensor([[5, 6, 7, 0], [0, 0, 8, 9]]), "attention_mask": [[1, 1, 1, 0], [0, 0, 1, 1]]}
+    for data in (padded, [[5, 6, 7], [8, 9]]):
+        assert [x.inputs[0].tolist() for x in read(data, spec, None, ())] == [[[5, 6, 7]], [[8, 9]]]
+
+
+def test_a_bare_file_with_a_dynamic_rotary_embedding_is_checked_against_its_model(tmp_path):
+    writers.causal(tmp_path, num_hidden_layers=1, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    assert ptekit.check(ptekit.export(tmp_path, bare=True, context=24).save(tmp_path), tmp_path).passed
 
 
 def test_sampling_is_seeded_and_keeps_to_its_limits(chat):
@@ -201,7 +246,7 @@ def test_a_shape_asks_for_one_pass_with_no_cache(chat):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"context": 97}, "has 96 positions"),
+        ({"context": 97}, "can serve 96 positions"),
         ({"context": 0}, "at least 8"),
         ({"context": 16, "shapes": "1x6"}, "--context is for"),
         ({"precision": "int4", "data": [torch.tensor([1, 300])]}, "token ids below 257"),

@@ -99,6 +99,23 @@ def test_methods_share_state_and_unrelated_state_stays_apart(options, tmp_path):
             assert sqnr_db(eager[name](x), loaded.method(name)(x)) > (30 if "precision" in options else 90)
 
 
+@pytest.mark.parametrize("is_one_method", [False, True])
+def test_state_that_is_read_through_a_view_is_refused(is_one_method):
+    class Viewed(Memory):
+        def __init__(self):
+            super().__init__()
+            self.row = self.total[0]
+
+        def fetch(self, x):
+            return x + self.row
+
+        def forward(self, x):
+            return self.store(x) + self.fetch(x)
+
+    with pytest.raises(ptekit.CheckError, match="views of one"):
+        ptekit.export(Viewed(), X) if is_one_method else ptekit.export(Viewed().methods())
+
+
 def test_state_that_a_program_cannot_share_is_refused():
     class Growing(Memory):
         history = ()

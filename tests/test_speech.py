@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import transformers
 import writers
 from hypothesis import given
@@ -13,6 +14,8 @@ from hypothesis import strategies as st
 import ptekit
 from ptekit.data.transcripts import transcripts
 from ptekit.evidence import Evidence
+from ptekit.language.decoding import opening
+from ptekit.models import load_model
 from ptekit.preprocess import ProcessorRecipe
 from ptekit.signature import TensorSpec
 from ptekit.verify.text_metrics import WordErrors
@@ -49,6 +52,22 @@ def test_whispers_transcript_equals_eagers(whisper, tmp_path, language):
     features = extractor(sound, sampling_rate=16_000, return_tensors="pt").input_features
     expected = whisper.module.generate(features, language=language, task="transcribe", max_new_tokens=12)[0].tolist()
     assert list(whisper.loaded.generate(tmp_path / "a.wav", language=language, max_new_tokens=12).tokens) == expected
+
+
+def test_pcm_and_channels_give_what_floats_do(whisper, tmp_path):
+    sound = writers.record(tmp_path / "a.wav", 1)
+    pcm = np.round(sound * 2**31).astype(np.int32)
+    forms = (sound, pcm, torch.from_numpy(sound), np.stack([pcm, pcm], 1), sound.tolist())
+    assert len({whisper.loaded.generate(x, max_new_tokens=8).tokens for x in forms}) == 1
+
+
+def test_whisper_keeps_the_language_and_task_that_it_is_set_to(tmp_path):
+    module = writers.whisper(tmp_path)
+    module.generation_config.task_to_id["translate"] = 5
+    module.generation_config.language, module.generation_config.task = "german", "translate"
+    module.save_pretrained(tmp_path)
+    spec = load_model(tmp_path, generates=True)["forward"].language.spec
+    assert opening(SimpleNamespace(spec=spec, encode=id), None) == [1, 3, 5, 256]
 
 
 def test_a_long_recording_is_heard_to_its_end(whisper, tmp_path, cli):
@@ -101,6 +120,14 @@ def test_a_ctc_model_transcribes_at_any_rate(tmp_path):
 def test_transcripts_are_found_as_people_save_them(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     assert transcripts(tmp_path, [tmp_path / "a.flac", tmp_path / "b.flac"]) == {tmp_path / "a.flac": "Hello there"}
+
+
+@pytest.mark.parametrize(
+    ("said", "heard", "rate"), [("काम किताब", "काम कातिब", 50), ("今日は晴れ。", "今日は雨れ", 20)]
+)
+def test_other_scripts_keep_their_marks_and_count_by_word_or_character(said, heard, rate):
+    (errors := WordErrors()).add(said, said, heard)
+    assert errors.result(Evidence.RAN, 1.0).after == rate
 
 
 def test_word_errors_count_edits_and_ignore_case_and_punctuation():

@@ -134,9 +134,9 @@ def _set_mode(module: nn.Module, *, training: bool) -> None:
         module.train(training)
 
 
-def _on_cpu(x: torch.Tensor) -> torch.Tensor:
-    if not isinstance(x, nn.Parameter):
-        return x.detach().to("cpu", copy=True)
+def _on_cpu(x: torch.Tensor, clones: dict[int, Any]) -> torch.Tensor:
+    if not isinstance(x, nn.Parameter):  # With one memo, a view stays a view of its base's copy.
+        return copy.deepcopy(x.detach(), clones) if x.device.type == "cpu" else x.detach().cpu()
     return copy.deepcopy(x) if x.device.type == "cpu" else nn.Parameter(x.detach().cpu(), x.requires_grad)
 
 
@@ -144,7 +144,7 @@ def _private_copy(value: Any, clones: dict[int, Any]) -> Any:
     if id(value) in clones:
         return clones[id(value)]
     if isinstance(value, torch.Tensor):
-        clones[id(value)] = _on_cpu(value)
+        clones[id(value)] = _on_cpu(value, clones)
     elif type(value) is np.ndarray:
         clones[id(value)] = value.copy()
     elif type(value) is tuple:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ptekit.binary import FORWARD
 from ptekit.capture import Captured, capture_all
 from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import PtekitError, UsageError
@@ -86,9 +85,9 @@ def _golden_path(file: Path) -> Path:
 def _sources_like(
     program: LoadedProgram, model: ModelSource, args: Any, kwargs: dict[str, Any] | None, weights: PathLike | None
 ) -> dict[str, Model]:
-    about = program.method(FORWARD).metadata if FORWARD in program.method_names else None
-    if about and (spec := about.generation):
-        return load_methods(model, weights=weights, dynamic=spec.longest_call > 1, generates=True, context=spec.context)
+    context, dynamic = map(program.constant_number, ("get_max_context_len", "enable_dynamic_shape"))
+    if context and args is None and kwargs is None:
+        return load_methods(model, weights=weights, dynamic=bool(dynamic), generates=True, context=context)
     sources = load_methods(model, args, kwargs, weights=weights)
     return {name: _shaped_like(program.method(name), source) for name, source in sources.items()}
 

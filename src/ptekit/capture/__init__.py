@@ -13,7 +13,7 @@ from ptekit.capture.dynamic import NarrowedError, input_specs, requested_dims, t
 from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.ranks import vanishing_axes
-from ptekit.capture.sharing import SharedState, within
+from ptekit.capture.sharing import SharedState, has_aliases, within
 from ptekit.capture.tracer import Trace, Tracer
 from ptekit.capture.unlift import unlift
 from ptekit.errors import PtekitError, explained
@@ -73,6 +73,8 @@ class Captured:
             "pass them in and out."
             for name, line in self.lost_state.items()
         ][:1]
+        if self.graph.state and has_aliases(self.model.module):
+            found.append("Two of the model's tensors are views of one. Keep one, and take the view where it is used.")
         if self.draws_in_python:
             found.append("The model draws random numbers from Python or NumPy, and a graph keeps them. Use torch's.")
         found += [
@@ -88,7 +90,12 @@ def capture_all(methods: Mapping[str, Model], *, has_loops: bool = True) -> dict
     shared = SharedState() if len(methods) > 1 else None
     while True:
         known = shared and shared.size()
-        captured = {name: capture(model, has_loops=has_loops, shared=shared) for name, model in methods.items()}
+        captured = {}
+        for name, model in methods.items():
+            try:
+                captured[name] = capture(model, has_loops=has_loops, shared=shared)
+            except PtekitError as error:
+                raise (PtekitError(f"{name}: {error}") if shared else error) from error.__cause__
         if not shared or shared.size() == known:
             return captured
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ptekit.capture.attributes import Attribute
 
@@ -44,6 +45,13 @@ class SharedState:
 def within(module: nn.Module, places: Collection[Place]) -> frozenset[Attribute]:
     paths = {id(part): path for path, part in module.named_modules()}
     return frozenset((paths[owner], name) for owner, name in places if owner in paths)
+
+
+def has_aliases(module: nn.Module) -> bool:
+    """A graph takes two tensors with one storage for unrelated ones."""
+    held = [*module.buffers(), *(x for part in module.modules() for x in vars(part).values() if type(x) is Tensor)]
+    storages = [x.untyped_storage().data_ptr() for x in set(held) if x.numel() and x.layout is torch.strided]
+    return len(set(storages)) < len(storages)
 
 
 def _place(module: nn.Module, path: str, name: str) -> Place:

@@ -209,7 +209,8 @@ def generate(
 
         sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
         options = {"max_new_tokens": max_new_tokens, "system": system, "chat": not no_chat, "language": language}
-        generate_text(file, sys.stdin.read() if prompt == "-" else prompt, sampling | options, out, verbose=verbose)
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape") if prompt == "-" else prompt
+        generate_text(file, prompt, sampling | options, out, verbose=verbose)
 
 
 @app.command()

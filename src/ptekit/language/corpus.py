@@ -36,6 +36,7 @@ _MADE_UP_TOKENS = 64
 _STEADIER = 4
 _MOST_BATCHED = 64
 _MOST_SOURCES = 32
+_MOST_HUMS = 8  # Made-up sound teaches little, and each recording costs a pass of the encoder.
 
 
 class Purpose(IntEnum):
@@ -131,7 +132,7 @@ class Corpus:
         """Sample from the model, past any end token."""
         spec, rng = self.model.spec, np.random.default_rng([5, purpose])
         generator = torch.Generator().manual_seed(purpose)
-        for _ in count():
+        for _ in range(_MOST_HUMS) if self.is_speech else count():
             engine, source = EagerEngine(self.model), self.made_up_source(rng)
             if source is None:
                 rows = min(-(-tokens // _MADE_UP_TOKENS), _MOST_BATCHED)

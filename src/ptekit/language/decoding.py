@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib import import_module
+from numbers import Integral
 from typing import Any, Protocol
 
 import torch
@@ -42,6 +44,11 @@ class FileEngine:
         return scores[0]
 
 
+def require_count(option: str, value: object) -> None:
+    if value is not None and not (isinstance(value, Integral) and int(value) >= 1):
+        raise UsageError(f"{option} is {value}. Give a whole number, at least 1.")
+
+
 @dataclass(frozen=True)
 class Sampling:
     """At a temperature of 0, the likeliest token is taken."""
@@ -56,8 +63,7 @@ class Sampling:
             raise UsageError(
                 f"--temperature is {self.temperature}. Give 0 for the likeliest text, or about 1 to sample."
             )
-        if self.top_k is not None and self.top_k < 1:
-            raise UsageError(f"--top-k is {self.top_k}. Give at least 1.")
+        require_count("--top-k", self.top_k)
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UsageError(f"--top-p is {self.top_p}. Give a share above 0, up to 1.")
 
@@ -85,11 +91,11 @@ def opening(engine: Engine, source: Tensor, language: str | None = None) -> list
     first, *rest = spec.start_ids
     if not spec.languages:
         return [first, *rest]
-    if language is None:
+    if (language := language or spec.language) is None:
         scores = engine.step(torch.tensor([[first]]), 0)[0]
         return [first, max(spec.languages.values(), key=scores.__getitem__), *rest]
     if language.lower() not in spec.languages:
-        raise UsageError(f"unknown language {language!r}. Give its code. {did_you_mean(language[:2], spec.languages)}")
+        raise UsageError(f"unknown language {language!r}. {did_you_mean(language, spec.languages)}")
     return [first, spec.languages[language.lower()], *rest]
 
 
@@ -118,10 +124,9 @@ def continuation(engine: Engine, prompt: Sequence[int], sampling: Sampling = GRE
 
 def _rules(spec: Generation) -> list[Any]:
     """Few models have any, and transformers is slow to import."""
-    if spec.repetition_penalty == 1 and not spec.no_repeat_ngram_size:
-        return []
-    import transformers
-
-    rules = [transformers.RepetitionPenaltyLogitsProcessor(spec.repetition_penalty)]
-    size = spec.no_repeat_ngram_size
-    return [*rules, transformers.NoRepeatNGramLogitsProcessor(size)] if size else rules
+    settings = {
+        "RepetitionPenaltyLogitsProcessor": spec.repetition_penalty != 1 and spec.repetition_penalty,
+        "NoRepeatNGramLogitsProcessor": spec.no_repeat_ngram_size,
+        "NoBadWordsLogitsProcessor": list(map(list, spec.bad_words)),
+    }
+    return [getattr(import_module("transformers"), name)(value) for name, value in settings.items() if value]

@@ -2,31 +2,25 @@
 
 from __future__ import annotations
 
-import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Literal
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from ptekit.binary import FORWARD
 from ptekit.errors import PtekitError, UsageError
-from ptekit.language.decoding import FileEngine, Sampling, continuation, opening
-from ptekit.language.spec import ENCODE, Generation
-from ptekit.language.text import chat_tokens, text_of, tokenizer_of
+from ptekit.language.decoding import FileEngine, Sampling, continuation, opening, require_count
+from ptekit.language.prompts import prompt_tokens, sources
+from ptekit.language.spec import ENCODE
+from ptekit.language.text import text_of
 from ptekit.metadata import Metadata
-from ptekit.preprocess import ProcessorRecipe
-from ptekit.runtime.method import LoadedMethod
 from ptekit.schema import Schema
-from ptekit.tensors import Tensors
 
 if TYPE_CHECKING:
     from ptekit.runtime.loaded import LoadedProgram
 
 DEFAULT_NEW_TOKENS = 256
+_CHARACTER_TOKENS = 4  # The most that one can span.
 
 Stop = Literal["end", "max_new_tokens", "context"]
 
@@ -60,12 +54,12 @@ def generate(
     system: str | None = None,
     chat: bool = True,
     language: str | None = None,
-    on_text: Callable[[str], object] = lambda text: None,
+    on_text: Callable[[str], object] | None = None,
 ) -> Generated:
     """`on_text` gets the text piece by piece, as it is written. docs/language.md describes the rest."""
     sampling = Sampling(float(bool(top_k or top_p)) if temperature is None else temperature, top_k, top_p, seed)
-    if max_new_tokens is not None and max_new_tokens < 1:
-        raise UsageError(f"--max-new-tokens is {max_new_tokens}. Give at least 1.")
+    require_count("--max-new-tokens", max_new_tokens)
+    on_text = on_text or (lambda text: None)
     about = program.method(FORWARD).metadata if FORWARD in program.method_names else None
     if about is None or not writes_text(about):
         raise PtekitError(
@@ -75,12 +69,12 @@ def generate(
     spec = about.generation
     if language is not None and not (spec and spec.languages):
         raise UsageError("--language is for a speech model that knows several. Leave it out.")
-    if system is not None and not (spec and not spec.has_encoder and chat):
-        raise UsageError("--system goes into a chat template, which this prompt does not use. Leave it out.")
+    if system is not None and (spec is None or spec.has_encoder):
+        raise UsageError("--system is for a causal model with a chat template. Leave it out.")
     if spec is None:
         assert about.alphabet is not None
         method = program.method(FORWARD)
-        parts = (about.alphabet.read(method.run(x)[0][0].argmax(-1).tolist()) for x in _sources(method, prompt))
+        parts = (about.alphabet.read(method.run(x)[0][0].argmax(-1).tolist()) for x in sources(method, prompt, None))
         on_text(text := " ".join(filter(None, parts)))
         return Generated(text=text)
     engine = FileEngine(spec, lambda inputs, name: program.method(name).run(inputs))
@@ -88,10 +82,12 @@ def generate(
         program.method(name).open()  # Loading is no part of the speeds.
     writer = _Writer(engine, sampling, on_text)
     if spec.has_encoder:
-        for (source,) in _sources(program.method(ENCODE), prompt):
+        for (source,) in sources(program.method(ENCODE), prompt, spec):
             writer.write(opening(engine, source, language), max_new_tokens)
     else:
-        writer.write(_prompt_tokens(spec, prompt, system, chat), max_new_tokens or DEFAULT_NEW_TOKENS)
+        tokens, is_chat = prompt_tokens(spec, prompt, system, chat)
+        writer.after = [] if is_chat else tokens[-_CHARACTER_TOKENS:]
+        writer.write(tokens, max_new_tokens or DEFAULT_NEW_TOKENS)
     return writer.result()
 
 
@@ -101,6 +97,7 @@ class _Writer:
     def __init__(self, engine: FileEngine, sampling: Sampling, on_text: Callable[[str], object]) -> None:
         self._engine, self._sampling, self._on_text = engine, sampling, on_text
         self._tokens: list[int] = []
+        self.after: list[int] = []
         self._shown, self._prompt_tokens = "", 0
         self._stop: Stop = "end"
         self._prefills: list[float] = []
@@ -109,7 +106,7 @@ class _Writer:
     def write(self, prompt: list[int], most: int | None) -> None:
         spec, before, start = self._engine.spec, len(self._tokens), time.perf_counter()
         self._prompt_tokens += len(prompt)
-        for token in islice(continuation(self._engine, prompt, self._sampling), most):
+        for token in islice(continuation(self._engine, prompt, self._sampling), most and min(most, spec.context)):
             (self._steps if len(self._tokens) > before else self._prefills).append(time.perf_counter() - start)
             self._tokens.append(token)
             self._show(self._text().rstrip("\N{REPLACEMENT CHARACTER}"))  # The rest of a character may follow.
@@ -131,39 +128,10 @@ class _Writer:
 
     def _text(self) -> str:
         spec = self._engine.spec
-        text = text_of(spec, self._tokens) if spec.tokenizer else " ".join(map(str, self._tokens))
+        text = text_of(spec, self._tokens, self.after) if spec.tokenizer else " ".join(map(str, self._tokens))
         return text.lstrip() if spec.has_encoder else text
 
     def _show(self, text: str) -> None:
         if len(text) > len(self._shown):
             self._on_text(text[len(self._shown) :])
             self._shown = text
-
-
-def _prompt_tokens(spec: Generation, prompt: Any, system: str | None, chat: bool) -> list[int]:
-    prompt = prompt.flatten().tolist() if isinstance(prompt, Tensor | np.ndarray) else prompt
-    if isinstance(prompt, str) and chat and (spec.chat_template or system is not None):
-        prompt = [{"role": "user", "content": prompt}]
-    if isinstance(prompt, str):
-        tokens = tokenizer_of(spec).encode(prompt).ids or list(spec.start_ids)
-    elif isinstance(prompt, Sequence) and all(isinstance(x, int) and 0 <= x < spec.vocabulary for x in prompt):
-        tokens = list(prompt)
-    elif isinstance(prompt, Sequence) and all(isinstance(x, dict) for x in prompt):
-        tokens = chat_tokens(spec, [*([] if system is None else [{"role": "system", "content": system}]), *prompt])
-    else:
-        raise PtekitError(f"a prompt is a text, a list of messages, or token ids below {spec.vocabulary}.")
-    if not tokens:
-        raise PtekitError("the prompt is empty, and the model has no token to start from. Give some text.")
-    return tokens
-
-
-def _sources(method: LoadedMethod, prompt: Any) -> Iterator[Tensors]:
-    recipe = method.metadata.preprocess if method.metadata else None
-    if recipe is None or isinstance(prompt, Tensor):
-        yield method.conform([torch.as_tensor(prompt)])
-    elif isinstance(recipe, ProcessorRecipe) and recipe.medium == "audio":
-        yield from (recipe.prepare(part, method.inputs[0]) for part in recipe.windows(prompt, method.inputs[0]))
-    elif recipe.medium == "text" and not isinstance(prompt, str | os.PathLike):
-        yield method.conform([torch.as_tensor([prompt])])
-    else:
-        yield recipe.prepare(prompt, method.inputs[0])

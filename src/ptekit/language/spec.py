@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
+from ptekit.errors import PtekitError
 from ptekit.schema import Schema
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ENCODE = "encode"
 LEAST_CONTEXT = 8
@@ -30,12 +34,24 @@ class Generation(Schema):
     """What an encoder-decoder model's answer starts with, or another's made-up text."""
     languages: dict[str, int] = Field(default_factory=dict)
     """If there are any, the token of one of them follows the first of `start_ids`."""
+    language: str | None = None
+    """The one that the model is set to, if it is not to detect it."""
     end_ids: tuple[int, ...] = ()
     suppressed: tuple[int, ...] = ()
     suppressed_at_first: tuple[int, ...] = ()
     repetition_penalty: float = 1.0
     no_repeat_ngram_size: int = 0
+    bad_words: tuple[tuple[int, ...], ...] = ()
     min_length: int = 0
+
+    def require_fit(self, tokens: Tensor, positions: Tensor | None = None) -> None:
+        """The runtime's kernels would write outside the cache, or fail in their own words."""
+        start = 0 if positions is None else int(positions[0])
+        if not 0 <= start <= self.context - tokens.shape[1]:
+            raise PtekitError(
+                f"{tokens.shape[1]} tokens from position {start} do not lie within the context of {self.context}.\n"
+                "  Start again at position 0, or export with a larger --context."
+            )
 
     def runner_methods(self) -> dict[str, Any]:
         """Give the constant methods that ExecuTorch's LLM runner reads."""

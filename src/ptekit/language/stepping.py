@@ -41,7 +41,7 @@ def _names(function: Any) -> tuple[str, ...]:
 def next_scores(model: Any, slots: int, tokens: Tensor, positions: Tensor) -> Tensor:
     """Only the first position is read, so the caller may give that alone."""
     step = _Step(positions[:1], slots, tokens.shape[1], model.config.is_encoder_decoder)
-    with _attending(model, step), keeping_rows(model, LAST):
+    with _attending(model, step), keeping_rows(model, LAST), _fixed_rotation(model):
         if model.config.is_encoder_decoder:
             # The keys and values that are made of this are never used, and so drop out of the graph.
             states = torch.zeros(1, 1, model.get_encoder().config.hidden_size)
@@ -52,7 +52,7 @@ def next_scores(model: Any, slots: int, tokens: Tensor, positions: Tensor) -> Te
 
 
 def scores_without_cache(model: Any, tokens: Tensor) -> Tensor:
-    with keeping_rows(model, LAST):
+    with keeping_rows(model, LAST), _fixed_rotation(model):
         return model(tokens, use_cache=False).logits  # type: ignore[no-any-return]
 
 
@@ -77,6 +77,15 @@ def keeping_rows(model: Any, select: Any) -> Iterator[None]:
     if head is None:
         raise PtekitError(f"{type(model).__name__} has no output layer. Export it as one pass, with --shape.")
     with head.register_forward_pre_hook(lambda _, args: (select(args[0]), *args[1:])):
+        yield
+
+
+@contextmanager
+def _fixed_rotation(model: Any) -> Iterator[None]:
+    """A dynamic rotary embedding tests the positions, but changes only beyond any context that is allowed."""
+    with ExitStack() as stack:
+        for part in (x for x in model.modules() if getattr(x, "rope_type", None) == "dynamic"):
+            stack.enter_context(patch.object(part, "rope_type", "default"))
         yield
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from ptekit.errors import PtekitError, explained
 from ptekit.language.spec import Generation
+from ptekit.preprocess.text import whole_text
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -38,8 +39,10 @@ def chat_tokens(spec: Generation, messages: Messages) -> list[int]:
         ((text,), _) = render_jinja_template(
             [list(messages)], chat_template=spec.chat_template, add_generation_prompt=True, **spec.special_tokens
         )
-    return tokenizer_of(spec).encode(text, add_special_tokens=False).ids
+    return tokenizer_of(spec).encode(whole_text(text), add_special_tokens=False).ids
 
 
-def text_of(spec: Generation, tokens: Sequence[int]) -> str:
-    return str(tokenizer_of(spec).decode([x for x in tokens if x not in spec.end_ids]))
+def text_of(spec: Generation, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
+    """Some tokenizers drop the space that a text starts with, so a continuation needs the tokens that it comes `after`."""
+    decode = tokenizer_of(spec).decode
+    return str(decode([*after, *(x for x in tokens if x not in spec.end_ids)]))[len(decode(list(after))) :]

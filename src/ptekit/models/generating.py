@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -23,6 +24,12 @@ DEFAULT_CONTEXT = 2048
 FIXED_CONTEXT = 128
 """The default without dynamic shapes, where every step pays for all of it."""
 _EXAMPLE_TOKENS = 3
+_SOURCE_TOKENS = 512
+_NO_TOKENIZER = "The model comes with no tokenizer, or none that a tokenizer.json can hold, so it takes and gives ids."
+_IGNORED = (
+    *("num_beams", "min_new_tokens", "sequence_bias", "guidance_scale", "exponential_decay_length_penalty"),
+    *("encoder_no_repeat_ngram_size", "encoder_repetition_penalty"),
+)
 
 
 def writes_text(module: Any) -> bool:
@@ -51,7 +58,9 @@ def methods_of(module: Any, tokenizer: Any, encoder: Model | None, request: Requ
         "tokens": {1: Dim.DYNAMIC(min=1, max=spec.context)},
         "positions": {0: Dim.DYNAMIC(min=1, max=spec.context)},
     }
-    notes: tuple[str, ...] = () if tokenizer else ("The model comes with no tokenizer, so it takes and gives ids.",)
+    notes: tuple[str, ...] = () if tokenizer else (_NO_TOKENIZER,)
+    if ignored := [name for name in _IGNORED if getattr(module.generation_config, name, None) not in (None, 0, 1)]:
+        notes += (f"ptekit generate does not apply the model's {', '.join(ignored)}.",)
     carrier.next_scores = partial(stepping.next_scores, carrier, spec.context)
     if not has_cache:
         carrier.next_scores = partial(stepping.scores_without_cache, carrier)
@@ -72,8 +81,12 @@ def methods_of(module: Any, tokenizer: Any, encoder: Model | None, request: Requ
 def _encoding(decoder: Model, encoder: Model) -> Model:
     """One source is read at a time, so it needs no mask."""
     name = str(decoder.module.main_input_name)
+    if name == "input_ids" and not encoder.kwargs:
+        most = min(getattr(decoder.module.config, "max_position_embeddings", None) or _SOURCE_TOKENS, _SOURCE_TOKENS)
+        ids = torch.arange(8)[None] * (len(encoder.module.get_input_embeddings().weight) // 8)  # type: ignore[operator]
+        encoder = replace(encoder, kwargs={name: ids}, dynamic_shapes={name: {1: Dim.DYNAMIC(min=1, max=most)}})
     if name not in encoder.kwargs:
-        raise PtekitError("the model comes with no tokenizer or processor for its input. Save them in its folder.")
+        raise PtekitError("the model comes with no processor for its input. Save one in its folder.")
     axes, recipe = (encoder.dynamic_shapes or {}).get(name), encoder.preprocess
     carrier: Any = decoder.module
     carrier.encode_source = partial(stepping.encode, carrier, axes and axes[1].max)
@@ -90,12 +103,19 @@ def _context(module: Any, tokenizer: Any, request: Request) -> int:
     config = module.config.get_text_config(decoder=True)
     stated = (getattr(config, key, None) for key in ("max_target_positions", "max_position_embeddings", "max_seq_len"))
     most: int | None = next(filter(None, stated), None)
+    rotary = getattr(config, "rope_parameters", None) or {}
+    if rotary.get("rope_type") == "longrope":  # Beyond this it turns every earlier key anew, which a cache cannot.
+        most = rotary.get("original_max_position_embeddings", most)
     if request.context is None:
         usual = DEFAULT_CONTEXT if request.dynamic else FIXED_CONTEXT
         return int(min(usual, most or getattr(tokenizer, "model_max_length", usual)))
     if most and request.context > most:
-        raise UsageError(f"--context is {request.context}, but the model has {most} positions. Give at most that.")
+        raise UsageError(f"--context is {request.context}, but a cache can serve {most} positions. Give at most that.")
     return request.context
+
+
+def _language_names(known: dict[str, int]) -> dict[str, str]:
+    return import_module("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE if known else {}  # type: ignore[no-any-return]
 
 
 def _spec(module: Any, tokenizer: Any, context: int, has_cache: bool, is_dynamic: bool) -> Generation:
@@ -108,10 +128,14 @@ def _spec(module: Any, tokenizer: Any, context: int, has_cache: bool, is_dynamic
     def setting(name: str) -> Any:
         return getattr(settings, name, None)
 
-    start = ids(setting("bos_token_id"))
+    start, forced = ids(setting("bos_token_id")), [token for _, token in setting("forced_decoder_ids") or ()]
+    languages = {token.strip("<|>"): number for token, number in (setting("lang_to_id") or {}).items()}
+    languages |= {name: languages[code] for name, code in _language_names(languages).items() if code in languages}
+    language = setting("language") or next((code for code, token in languages.items() if token in forced), None)
     if module.config.is_encoder_decoder:
         first = ids(setting("decoder_start_token_id"), start)[:1]
-        task = (setting("task_to_id") or {}).get("transcribe")
+        tasks = setting("task_to_id") or {}
+        task = tasks.get(setting("task")) or next((x for x in tasks.values() if x in forced), tasks.get("transcribe"))
         start = ids(first, setting("forced_bos_token_id"), task, setting("no_timestamps_token_id"))
         if not first:
             raise PtekitError("the model names no token for its answers to start with. Set decoder_start_token_id.")
@@ -128,11 +152,13 @@ def _spec(module: Any, tokenizer: Any, context: int, has_cache: bool, is_dynamic
         chat_template=templates.get("default") if isinstance(templates, dict) else templates,
         special_tokens={name: token for name, token in special.items() if isinstance(token, str)},
         start_ids=start,
-        languages={token.strip("<|>"): number for token, number in (setting("lang_to_id") or {}).items()},
+        languages=languages,
+        language=language and language.strip("<|>"),
         end_ids=ends,
         suppressed=ids(setting("suppress_tokens")),
         suppressed_at_first=ids(setting("begin_suppress_tokens")),
         repetition_penalty=setting("repetition_penalty") or 1.0,
         no_repeat_ngram_size=setting("no_repeat_ngram_size") or 0,
+        bad_words=tuple(map(tuple, setting("bad_words_ids") or ())),
         min_length=setting("min_length") or 0,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 from contextlib import suppress
@@ -67,7 +68,7 @@ def from_module(module: Any, request: Request) -> Model | dict[str, Model]:
     if not gets_a_cache(module, request):
         return Model(module)
     if any(x.dtype != torch.float32 for x in module.parameters()):
-        raise PtekitError("a model that writes text must be in float32. Load it with dtype=torch.float32.")
+        module = copy.deepcopy(module).float()  # As when it is loaded by name.
     return _generating(module, module.name_or_path, request)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
-from ptekit.errors import explained
+from ptekit.errors import PtekitError, explained
 
 Waveform = np.ndarray[Any, np.dtype[np.float32]]
 
@@ -33,9 +33,19 @@ def read_audio(path: str | Path, rate: int) -> Waveform:
     import soundfile
     from scipy.signal import resample_poly
 
-    with explained(f"cannot read the recording {path}"):
-        channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    with explained(f"cannot read the recording {path}"), open(path, "rb") as file:
+        channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
     return np.asarray(resample_poly(channels.mean(axis=1), rate, own_rate), dtype=np.float32)
+
+
+def as_waveform(samples: Any) -> Waveform:
+    """Take floats from -1 to 1, or PCM in 16 or 32 bits, with or without an axis of channels."""
+    array = np.asarray(samples)
+    is_pcm = array.dtype in (np.int16, np.int32)
+    if not (is_pcm or array.dtype.kind == "f") or array.ndim not in (1, 2):
+        raise PtekitError(f"sound cannot be {array.dtype}{list(array.shape)}. Pass a file, floats, int16 or int32.")
+    array = array / -np.iinfo(array.dtype).min if is_pcm else array
+    return np.asarray(array.mean(int(np.argmin(array.shape))) if array.ndim == 2 else array, dtype=np.float32)
 
 
 def quietest_moment(waveform: Waveform, rate: int) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, Literal, cast
@@ -12,7 +13,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from ptekit.errors import PtekitError, explained
-from ptekit.preprocess.media import Waveform, made_up_audio, made_up_image, quietest_moment, read_audio, read_image
+from ptekit.preprocess.media import (
+    Waveform,
+    as_waveform,
+    made_up_audio,
+    made_up_image,
+    quietest_moment,
+    read_audio,
+    read_image,
+)
 from ptekit.preprocess.recipe import Medium, Recipe
 from ptekit.signature import TensorSpec
 from ptekit.tensors import Tensors
@@ -64,11 +73,11 @@ class ProcessorRecipe(Recipe):
         return spec.sizes_at(1)[1] if len(spec.shape) == 2 else int(getattr(self._processor, "n_samples", 1 << 62))
 
     def windows(self, item: Any, spec: TensorSpec) -> Iterator[Waveform]:
-        """Cut a recording into parts that fit, at quiet moments. An array is mono, and at the model's own rate."""
+        """Cut a recording into parts that fit, at quiet moments. An array is at the model's own rate."""
         rate, longest = self.config["sampling_rate"], self.longest(spec)
-        waveform = item if isinstance(item, np.ndarray) else read_audio(item, rate)
-        if waveform.ndim != 1 or not len(waveform) or not np.isfinite(waveform).all():
-            raise PtekitError("the recording is empty, holds NaN, or is an array with more than one axis.")
+        waveform = read_audio(item, rate) if isinstance(item, str | os.PathLike) else as_waveform(item)
+        if not len(waveform) or not np.isfinite(waveform).all():
+            raise PtekitError("the recording is empty, or holds NaN. Record or convert it again.")
         while len(waveform) > longest:
             end = quietest_moment(waveform[:longest], rate)
             yield waveform[:end]

@@ -33,6 +33,12 @@ SENTENCES = (
 )
 
 
+def whole_text(text: str) -> str:
+    """Bytes that are not UTF-8 reach Python as halves of characters, which a tokenizer cannot take."""
+    with explained("the text is not valid Unicode", "Pass it as UTF-8."):
+        return text.encode().decode()
+
+
 class TextRecipe(Recipe):
     kind: Literal["text"] = "text"
     tokenizer: str
@@ -52,7 +58,7 @@ class TextRecipe(Recipe):
         return tokenizer
 
     def prepare(self, item: Any, spec: TensorSpec, *, may_cut: bool = False) -> Tensors:
-        texts = (item,) if isinstance(item, str) else tuple(item)
+        texts = tuple(map(whole_text, (item,) if isinstance(item, str) else item))
         self._tokenizer.no_truncation()
         encoding = self._tokenizer.encode(*texts)
         length = spec.nearest((1, len(encoding)))[1]

@@ -20,7 +20,7 @@ from ptekit.signature import TensorSpec
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Forward
 from ptekit.tensors import pack, unpack
-from ptekit.upstream.runtime import stock_runtime, thread_count
+from ptekit.upstream.runtime import load_method, stock_runtime, thread_count
 
 _TIMING_SECONDS = 0.15
 _MOST_TIMED_RUNS = 30
@@ -72,6 +72,10 @@ def measure(handle: int, method: str, inputs: bytes) -> Latency:
 
 def kernel_names() -> frozenset[str]:
     return frozenset(stock_runtime().operator_registry.operator_names)
+
+
+def number(pte: bytes, name: str) -> int:
+    return int(load_method(pte, name)([])[0])
 
 
 def describe(

@@ -10,10 +10,12 @@ from ptekit.binary import FORWARD, WEIGHTS_SUFFIX, FindWeights
 from ptekit.errors import PtekitError
 from ptekit.files import PathLike, read_bytes
 from ptekit.program import Program, companion_path
+from ptekit.runtime import host
 from ptekit.runtime.method import LoadedMethod
 from ptekit.runtime.pte_file import read_methods
 from ptekit.runtime.session import Session
 from ptekit.targets import require_tools, target_for_backends
+from ptekit.worker import shared_worker
 
 
 def load(source: PathLike | Program | bytes | bytearray, *, data_path: PathLike | None = None) -> LoadedProgram:
@@ -48,7 +50,7 @@ class LoadedProgram:
     def __init__(self, pte: bytes, origin: str, find_weights: FindWeights) -> None:
         listed = read_methods(pte, origin)
         self.method_names = tuple(x.name for x in listed if x.inputs or x.name == FORWARD)
-        self._origin = origin
+        self._origin, self._constants = origin, {x.name for x in listed if not x.inputs}
         self._target = target_for_backends({delegate.backend for x in listed for delegate in x.delegates})
         self.binary = self._target.binary(pte, origin, find_weights)
         require_tools(self._target)
@@ -67,6 +69,12 @@ class LoadedProgram:
         if name not in self._methods:
             self._methods[name] = LoadedMethod(self.binary, name, self._target, self._origin, self._shared)
         return self._methods[name]
+
+    def constant_number(self, name: str) -> int | None:
+        """Give what a constant method such as `get_max_seq_len` returns, if the file has it."""
+        if name not in self._constants:
+            return None
+        return shared_worker().call(f"reading {self._origin}", host.number, self.binary.pte, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.method()(*args, **kwargs)

@@ -67,6 +67,8 @@ class LoadedMethod:
 
     def run(self, inputs: Tensors) -> Tensors:
         """Run on flat inputs, in the model's own dtypes."""
+        if self.metadata and self.metadata.generation:
+            self.metadata.generation.require_fit(*inputs)
         return self.integer_io.decode(self._session.run(self.integer_io.encode(inputs), self.name))
 
     def open(self) -> None:

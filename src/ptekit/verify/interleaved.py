@@ -11,6 +11,7 @@ from torch import nn
 from ptekit.capture.flat import FlatModule
 from ptekit.errors import PtekitError
 from ptekit.isolation import borrowed
+from ptekit.precision import Precision
 from ptekit.runtime.session import Session
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Gate, Trial, faults, mismatch
@@ -57,6 +58,14 @@ def _order(alone: Sequence[Record]) -> Iterator[tuple[str, Tensors]]:
             yield alone[index].subject.method, trials[int(rng.integers(len(trials))) if number else 0].inputs
 
 
+def _advice(precision: Precision) -> str:
+    if precision.needs_calibration:
+        return "Calibration sees only the initial state. Use -p int8-dynamic, or start the state at typical values."
+    if precision.is_quantized or precision.is_narrow_float:
+        return "Use a more exact precision, or accept the error with --min-sqnr."
+    return "Methods share state only through the same buffer or attribute, and not through a view or a container."
+
+
 def _failures(subjects: dict[str, Subject], calls: Sequence[tuple[str, Trial]], criteria: Criteria) -> Iterator[str]:
     for method, subject in subjects.items():
         # Each method's channels were judged when it ran alone.
@@ -64,5 +73,5 @@ def _failures(subjects: dict[str, Subject], calls: Sequence[tuple[str, Trial]], 
         trials = [trial for name, trial in calls if name == method]
         if found := faults(trials, subject.captured.signature.output_names, gate):
             causes = (text for own in subjects.values() for text in own.captured.suspicions())
-            advice = next(causes, "Use a more exact precision, or accept the error with --min-sqnr.")
+            advice = next(causes, _advice(subject.precision))
             yield f"With the methods called in turn, {found[0]}.\n  {advice}"

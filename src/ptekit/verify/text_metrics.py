@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-import re
+import unicodedata
 from dataclasses import dataclass, field
 
+import regex
 import torch
 from rapidfuzz.distance import Levenshtein
 from torch import Tensor
@@ -16,6 +17,9 @@ from ptekit.report import Accuracy
 
 ONE_SIDED_Z = 1.645  # 95%.
 _MOST_NATS = 50.0
+# Scripts that have no spaces count by the character.
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+_WORD = regex.compile(rf"(?=\w){_UNSPACED}\p{{M}}*|(?:(?!{_UNSPACED})[\p{{L}}\p{{N}}\p{{M}}])+")
 
 
 def divergences(expected: Tensor, actual: Tensor) -> Tensor:
@@ -42,7 +46,8 @@ class Perplexity:
     def result(self, evidence: Evidence, max_drop: float) -> Accuracy:
         surprises = torch.cat(self.surprises)
         losses = surprises[:, 1] - surprises[:, 0]
-        reach = ONE_SIDED_Z * float(losses.std(correction=0)) / math.sqrt(len(losses))
+        # One made-up loss of a nat keeps the interval honest on few real tokens.
+        reach = ONE_SIDED_Z * math.sqrt(float((losses - losses.mean()).square().sum()) + self.is_real) / len(losses)
         before, after = surprises.mean(0).clamp(max=_MOST_NATS).exp().tolist()
         low, high = (round(100 * math.expm1(min(float(losses.mean()) + x, _MOST_NATS)), 3) for x in (-reach, reach))
         return Accuracy(
@@ -92,7 +97,4 @@ class WordErrors:
 
 
 def _words(text: str) -> list[str]:
-    """Scripts that have no spaces count by the character."""
-    return re.findall(
-        r"[\u3040-\u30ff\u3400-\u9fff]|[^\W\u3040-\u30ff\u3400-\u9fff]+", re.sub("['\u2019]", "", text.casefold())
-    )
+    return list(_WORD.findall(regex.sub("['\u2019]", "", unicodedata.normalize("NFC", text).casefold())))

@@ -70,7 +70,7 @@ class WritingCheck:
             judged = [trial for name, trial in calls if name == FORWARD]
             graphs = {x.method: x.lowered_graph for x in subjects if x.lowered_graph}
             simulated = self._simulation(graphs, precision) if graphs and precision.is_quantized else None
-            wrong = tuple(self._back_end_failures(judged, simulated, precision))
+            wrong = tuple(self._back_end_failures(judged, simulated, precision, is_new=bool(graphs)))
             is_measured = precision.is_quantized and not wrong and not self._corpus.is_noise
             accuracy = [self._accuracy(FileEngine(self._model.spec, session.run), evidence)] if is_measured else []
             latency = session.measure(judged[-1].inputs) if evidence is Evidence.RAN else None
@@ -130,7 +130,7 @@ class WritingCheck:
                 engine.step(tokens, position)
 
     def _back_end_failures(
-        self, trials: Sequence[Trial], simulated: Sequence[Tensor] | None, precision: Precision
+        self, trials: Sequence[Trial], simulated: Sequence[Tensor] | None, precision: Precision, *, is_new: bool
     ) -> Iterator[str]:
         trials = [replace(x, expected=_centred(*x.expected), actual=_centred(*x.actual)) for x in trials]
         if simulated:
@@ -143,10 +143,8 @@ class WritingCheck:
                 wide = _by_call([self._model.scores(_in_float64(x.passage), x.rows).float() for x in self._scenes])
             measured = [replace(trial, tolerated=_centred(x)) for trial, x in zip(trials, wide, strict=True)]
             if found := faults(measured, _OUTPUTS, gate):
-                yield (
-                    f"Against the eager model, {found[0]}.\n"
-                    "  Export it as one pass with --shape, or accept the error with --min-sqnr."
-                )
+                fix = "Export it as one pass with --shape" if is_new else "See that it is the same model"
+                yield f"Against the eager model, {found[0]}.\n  {fix}, or accept the error with --min-sqnr."
 
     @property
     def _hears(self) -> bool:
