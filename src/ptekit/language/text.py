@@ -43,6 +43,6 @@ def chat_tokens(spec: Generation, messages: Messages) -> list[int]:
 
 
 def text_of(spec: Generation, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
-    """Some tokenizers drop the space that a text starts with, so a continuation needs the tokens that it comes `after`."""
+    """Some tokenizers drop a text's first space, so a continuation needs the tokens that it comes `after`."""
     decode = tokenizer_of(spec).decode
     return str(decode([*after, *(x for x in tokens if x not in spec.end_ids)]))[len(decode(list(after))) :]

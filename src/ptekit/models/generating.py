@@ -115,7 +115,7 @@ def _context(module: Any, tokenizer: Any, request: Request) -> int:
 
 
 def _language_names(known: dict[str, int]) -> dict[str, str]:
-    return import_module("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE if known else {}  # type: ignore[no-any-return]
+    return import_module("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE if known else {}
 
 
 def _spec(module: Any, tokenizer: Any, context: int, has_cache: bool, is_dynamic: bool) -> Generation:

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from ptekit.errors import PtekitError, explained
+from ptekit.files import PathLike
 
 Waveform = np.ndarray[Any, np.dtype[np.float32]]
 
@@ -28,7 +29,7 @@ def read_image(source: str | Path | Image.Image) -> Image.Image:
     return source.convert("RGB")
 
 
-def read_audio(path: str | Path, rate: int) -> Waveform:
+def read_audio(path: PathLike, rate: int) -> Waveform:
     """Give the recording in mono at `rate`."""
     import soundfile
     from scipy.signal import resample_poly

@@ -58,7 +58,7 @@ class TextRecipe(Recipe):
         return tokenizer
 
     def prepare(self, item: Any, spec: TensorSpec, *, may_cut: bool = False) -> Tensors:
-        texts = tuple(map(whole_text, (item,) if isinstance(item, str) else item))
+        texts: Any = tuple(map(whole_text, (item,) if isinstance(item, str) else item))
         self._tokenizer.no_truncation()
         encoding = self._tokenizer.encode(*texts)
         length = spec.nearest((1, len(encoding)))[1]

@@ -127,7 +127,7 @@ class LinearQuantizer:
     @cached_property
     def _factors(self) -> dict[Key, Tensor]:
         """A loud input takes the range of its whole row, so it meets its weights halfway (SmoothQuant)."""
-        found = {}
+        found: dict[Key, Tensor] = {}
         for siblings, powers in input_powers(self._exercises, self._weights):
             if powers is not None and powers.max() > _OUTLIER**2 * powers.median() > 0:
                 columns = sum(self._weights[key].square().sum(0) for key in siblings)
