@@ -15,7 +15,7 @@ from support import Attention, Codec, Dilated, Function, program_of, reasons, sq
 from torch import nn
 
 import ptekit
-from ptekit.runtime.pte_file import read_weights
+from ptekit.formats.pte import read_weights
 
 
 @dataclass

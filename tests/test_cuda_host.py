@@ -11,7 +11,7 @@ from support import Function, captured, mlp, with_cuda_toolchain
 from torch.export import Dim
 
 import ptekit
-from ptekit.runtime.pte_file import Delegate
+from ptekit.formats.pte import Delegate
 from ptekit.targets import choose_precision, find_target
 from ptekit.targets.cuda.saved import Manifest
 

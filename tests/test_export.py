@@ -251,7 +251,11 @@ def test_refusals_name_the_cause(model, options, message):
 
 def test_the_public_names():
     names = {"CheckError", "Model", "Plan", "Program", "PtekitError", "Report", "Target", "check", "export", "load"}
-    assert {name for name in ptekit.__all__ if callable(getattr(ptekit, name))} == names | {"prepare_qat"}
+    assert {name for name in ptekit.__all__ if callable(getattr(ptekit, name))} == names | {
+        "prepare_qat",
+        "inspect",
+        "profile",
+    }
 
 
 def test_a_model_that_writes_into_its_parameters_or_helpers_is_spared():

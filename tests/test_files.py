@@ -9,7 +9,7 @@ from support import mlp
 
 import ptekit
 from ptekit.files import write_together
-from ptekit.runtime.pte_file import read_methods
+from ptekit.formats.pte import read_methods
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_a_private_file_stays_private(program, tmp_path):
 
 
 def test_delegates_are_read_from_the_file(program):
-    found = {x.name: (x.inputs, [own.backend for own in x.delegates]) for x in read_methods(program.buffer, "it")}
+    found = {x.name: (x.input_count, [own.backend for own in x.delegates]) for x in read_methods(program.buffer, "it")}
     assert found == {"forward": (1, ["XnnpackBackend"]), "ptekit_metadata": (0, [])}
 
 

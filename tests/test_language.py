@@ -10,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import writers
-from support import needs, program_of
+from support import needs
 from tokenizers import Tokenizer, decoders, models
 
 import ptekit
 from ptekit.binary import FORWARD
 from ptekit.data.text import read
+from ptekit.formats.flatbuffer import Record
 from ptekit.language.decoding import Sampling
 from ptekit.language.text import text_of
 from ptekit.precision import Precision
@@ -209,8 +210,8 @@ def test_int4_meets_its_budget_by_widening_and_a_plan_replays(tmp_path):
     assert (
         len(narrow.buffer) < sum(x.numel() for x in module.parameters()) * 4.5 / 8 + module.lm_head.weight.numel() / 2
     )
-    offsets = [segment.offset for segment in program_of(narrow.buffer).segments]
-    assert offsets == sorted(offsets)
+    offsets = [segment.number(0, "Q") for segment in Record(narrow.buffer).items(4)]
+    assert len(offsets) > 9 and offsets == sorted(offsets)  # As the schema asks of the segments.
     assert ptekit.export(tmp_path, plan=searched.plan, check=False).buffer == searched.buffer
 
 

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from ptekit.errors import CheckError, PtekitError
 
 if TYPE_CHECKING:
+    from ptekit.inspection import inspect
     from ptekit.models.model import Model
     from ptekit.pipeline import export
     from ptekit.plan import Plan
+    from ptekit.profiling import profile
     from ptekit.program import Program
     from ptekit.quantize.training import prepare_qat
     from ptekit.recheck import check
@@ -27,8 +29,10 @@ __all__ = [
     "Target",
     "check",
     "export",
+    "inspect",
     "load",
     "prepare_qat",
+    "profile",
 ]
 
 # Importing torch takes seconds, so each name loads when it is first used.
@@ -40,6 +44,8 @@ _HOMES = {
     "Target": "ptekit.targets.base",
     "check": "ptekit.recheck",
     "export": "ptekit.pipeline",
+    "inspect": "ptekit.inspection",
+    "profile": "ptekit.profiling",
     "load": "ptekit.runtime.loaded",
     "prepare_qat": "ptekit.quantize.training",
 }

@@ -14,6 +14,12 @@ FindWeights = Callable[[str], tuple[bytes, str]]
 """Given the file name that a program itself states, reads its weights, and says where they were."""
 
 
+def constant_names(method: str) -> tuple[str, str]:
+    """Name the constant methods that hold a method's description and its example."""
+    suffix = "" if method == FORWARD else f"_{method}"
+    return f"ptekit_metadata{suffix}", f"ptekit_example{suffix}"
+
+
 @dataclass(frozen=True)
 class Binary:
     pte: bytes = field(default=b"", repr=False)

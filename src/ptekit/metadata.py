@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from ptekit import __version__
-from ptekit.binary import FORWARD
+from ptekit.binary import FORWARD, constant_names
 from ptekit.capture import Captured
 from ptekit.language.spec import Alphabet, Generation
 from ptekit.plan import Plan
@@ -16,12 +16,6 @@ from ptekit.preprocess import ImageRecipe, Preprocess, ProcessorRecipe, TextReci
 from ptekit.schema import Schema
 from ptekit.signature import Signature
 from ptekit.tensors import pack
-
-
-def constant_names(method: str) -> tuple[str, str]:
-    """Name the constant methods that hold a method's description and its example."""
-    suffix = "" if method == FORWARD else f"_{method}"
-    return f"ptekit_metadata{suffix}", f"ptekit_example{suffix}"
 
 
 class Metadata(Schema):

@@ -13,6 +13,7 @@ from ptekit.capture import capture_all
 from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import UsageError
 from ptekit.files import PathLike
+from ptekit.formats.bundle import BUNDLE_SUFFIX
 from ptekit.isolation import undisturbed_process
 from ptekit.job import Job
 from ptekit.language.spec import LEAST_CONTEXT
@@ -21,11 +22,13 @@ from ptekit.models.shapes import parse_shapes
 from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.preflight import means_auto, require_data_early, settle
-from ptekit.program import Program
+from ptekit.program import GOLDEN_SUFFIX, Program
 from ptekit.progress import Progress
 from ptekit.quantize.training import QatModel
 from ptekit.targets.base import Target
+from ptekit.verify import device
 from ptekit.verify.gates import Criteria
+from ptekit.verify.golden import read_golden
 from ptekit.verify.paths import require_one_path
 from ptekit.warm_up import start_compiler
 
@@ -53,6 +56,7 @@ def export(
     compile_specs: Sequence[CompileSpec] | Mapping[str, str | bytes] = (),
     keep_on_cpu: str | Sequence[str] = (),
     quantized_io: bool = False,
+    bundle: bool = False,
     etrecord: bool = False,
     inline_delegates: bool = False,
     dump_delegates: bool = False,
@@ -79,6 +83,8 @@ def export(
         target = target or model.target
     if (is_auto := means_auto(precision)) and (not check or quantizer or quantized_io):
         raise UsageError("-p auto chooses by the check, with no quantizer or --quantized-io. Name a precision.")
+    if bundle and (dry_run or not check):
+        raise UsageError("a bundle holds the program and its check's cases. Leave out --no-check and --dry-run.")
     if context is not None and context < LEAST_CONTEXT:
         raise UsageError(f"--context is {context}. Give at least {LEAST_CONTEXT} tokens.")
     target, named, replayed = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
@@ -124,6 +130,9 @@ def export(
         program = known or job.run(captured, datasets, quantizer, progress)
         if store and key and not known:
             store.store(key, program)
+        if bundle:
+            golden = read_golden(program.companions[GOLDEN_SUFFIX], program.buffer, "the export")
+            program.companions[BUNDLE_SUFFIX] = device.bundle(program.buffer, golden)
     return replace(
         program, report=program.report.model_copy(update={"cached": bool(known), "seconds": dict(progress.seconds)})
     )

@@ -9,7 +9,7 @@ from typing import Any
 from ptekit.capture import Captured, capture_all
 from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import PtekitError, UsageError
-from ptekit.files import PathLike
+from ptekit.files import PathLike, read_bytes
 from ptekit.isolation import undisturbed_process
 from ptekit.language.corpus import Corpus
 from ptekit.models import ModelSource, load_methods
@@ -22,9 +22,9 @@ from ptekit.report import CheckReport
 from ptekit.runtime.loaded import LoadedProgram, load
 from ptekit.runtime.method import LoadedMethod
 from ptekit.tensors import tensors_in
-from ptekit.verify import require_pass, verify
+from ptekit.verify import device, require_pass, verify
 from ptekit.verify.gates import Criteria
-from ptekit.verify.golden import check_golden
+from ptekit.verify.golden import Golden, check_golden, read_golden
 from ptekit.verify.subject import Subject
 from ptekit.verify.writing import WritingCheck
 from ptekit.warm_up import start_runtime
@@ -44,16 +44,27 @@ def check(
     check_samples: int | None = None,
     max_drop: float | None = None,
     min_sqnr: float | None = None,
+    outputs: PathLike | None = None,
+    method: str | None = None,
     verbose: bool = False,
     progress: Progress | None = None,
 ) -> CheckReport:
     """Check a .pte against the golden cases beside it, or against `model`. Raises `CheckError` if it fails.
 
-    `precision` chooses the gate for a file that does not state its own.
+    `precision` chooses the gate for a file that does not state its own. `outputs` is a folder of what a device gave for
+    the files of `write_inputs`, and is judged in place of a run here.
     """
     progress, criteria = progress or Progress(), Criteria(max_drop, min_sqnr, check_samples)
     if model is None and (data is not None or weights is not None):
         raise UsageError("--data and --weights need the float model to compare with. Pass --model as well.")
+    if outputs is not None:
+        if model is not None:
+            raise UsageError("--outputs are judged against the golden cases. Leave out --model.")
+        report = device.judge_outputs(*_with_golden(file), method, Path(outputs).expanduser(), min_sqnr)
+        require_pass(report, f"the outputs in {outputs} fail the check of {file}.")
+        return report
+    if method is not None:
+        raise UsageError("--method goes with --write-inputs or --outputs. A check here covers all methods.")
     require_readable(data)
     start_runtime(verbose=verbose)
     with undisturbed_process(verbose=verbose):
@@ -64,7 +75,7 @@ def check(
                 subjects = [_subject(program.method(name), own, precision) for name, own in captured.items()]
         with progress.stage("Check"):
             if model is None:
-                report = check_golden(program, _golden_path(Path(file).expanduser()), min_sqnr)
+                report = check_golden(program, _golden(file, program.binary.pte), min_sqnr)
             else:
                 datasets = open_all(data, captured, check_samples, text_columns, label_column)
                 if corpus := Corpus.of(captured, datasets):
@@ -75,11 +86,20 @@ def check(
     return report
 
 
-def _golden_path(file: Path) -> Path:
-    path = companion_path(file, GOLDEN_SUFFIX)
+def write_inputs(file: PathLike, folder: PathLike, *, method: str | None = None) -> list[Path]:
+    """Write the golden inputs as the raw files that ExecuTorch's runners read, and give their paths."""
+    return device.write_inputs(*_with_golden(file), method, Path(folder).expanduser())
+
+
+def _with_golden(file: PathLike) -> tuple[bytes, Golden]:
+    return (pte := read_bytes(file)), _golden(file, pte)
+
+
+def _golden(file: PathLike, pte: bytes) -> Golden:
+    path = companion_path(Path(file).expanduser(), GOLDEN_SUFFIX)
     if not path.exists():
         raise PtekitError(f"there are no golden cases at {path}. Copy them there, or pass --model.")
-    return path
+    return read_golden(read_bytes(path), pte, str(path))
 
 
 def _sources_like(

@@ -2,12 +2,14 @@
 
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import ptekit
+from ptekit.errors import UsageError
 
 app = typer.Typer(
     help="Turn a PyTorch model into a checked, fast ExecuTorch program (.pte).",
@@ -20,6 +22,7 @@ app = typer.Typer(
 
 _MODELS = "A Hugging Face id or folder, torchvision:NAME, example:NAME, file.py:factory or a .pt2 file."
 File = Annotated[Path, typer.Argument(help="A .pte file.")]
+Method = Annotated[str | None, typer.Option(help="One of the program's methods.  [default: forward]")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and progress on stderr.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show other libraries' logs, and tracebacks.")]
 Data = Annotated[
@@ -96,6 +99,7 @@ def export(
     dump_delegates: Annotated[
         bool, typer.Option("--dump-delegates", help="Write each delegate's compiled bytes beside the file.")
     ] = False,
+    bundle: Annotated[bool, typer.Option("--bundle", help="Write a BundledProgram with golden cases too.")] = False,
     etrecord: Annotated[bool, typer.Option("--etrecord", help="Write an ETRecord beside the file.")] = False,
     sdk_python: Annotated[str | None, typer.Option(help="The interpreter that has the vendor's SDK.")] = None,
     dry_run: Annotated[
@@ -134,6 +138,7 @@ def export(
             compile_specs={key: value for key, _, value in (spec.partition("=") for spec in compile_spec or ())},
             keep_on_cpu=keep_on_cpu or (),
             quantized_io=quantized_io,
+            bundle=bundle,
             etrecord=etrecord,
             inline_delegates=inline_delegates,
             dump_delegates=dump_delegates,
@@ -162,7 +167,7 @@ def run(
     inputs: Annotated[
         list[str] | None, typer.Argument(help="Texts, image or audio files, an .npz, or an .npy for each input.")
     ] = None,
-    method: Annotated[str | None, typer.Option(help="The method to run.  [default: forward]")] = None,
+    method: Method = None,
     pair: Annotated[str | None, typer.Option(help="A second text, for models that take pairs.")] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Save the outputs in this .npz file.")] = None,
@@ -227,16 +232,28 @@ def check(
     max_drop: MaxDrop = None,
     min_sqnr: MinSqnr = None,
     check_samples: CheckSamples = None,
+    write_inputs: Annotated[
+        Path | None, typer.Option(help="Only write the golden inputs into this folder, as raw files for a device.")
+    ] = None,
+    outputs: Annotated[Path | None, typer.Option(help="Judge what a device gave for those, in this folder.")] = None,
+    method: Method = None,
     as_json: Json = False,
     verbose: Verbose = False,
 ) -> None:
     """Check a program against the golden cases saved beside it, or against a model and data."""
     from ptekit.cli.output import Output
-    from ptekit.report.terminal import check_rows
+    from ptekit.report.terminal import check_rows, listed
     from ptekit.warm_up import start_runtime
 
     with Output(as_json=as_json, verbose=verbose) as out:
-        start_runtime(verbose=verbose)
+        if write_inputs:
+            if outputs or model or data:
+                raise UsageError("--write-inputs checks nothing. Run the files on the device, then pass --outputs.")
+            files = list(map(str, import_module("ptekit.recheck").write_inputs(file, write_inputs, method=method)))
+            out.result({"file": str(file), "written": files}, listed("Written", files[::-1]))
+            return
+        if not outputs:
+            start_runtime(verbose=verbose)
         report = ptekit.check(
             file,
             model,
@@ -248,10 +265,52 @@ def check(
             check_samples=check_samples,
             max_drop=max_drop,
             min_sqnr=min_sqnr,
+            outputs=outputs,
+            method=method,
             verbose=verbose,
             progress=out,
         )
         out.result({"file": str(file), "check": report.to_dict()}, [("Passed", str(file)), *check_rows(report)])
+
+
+@app.command()
+def inspect(
+    file: File,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Print only the kernels, as EXECUTORCH_SELECT_OPS_LIST takes them.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Describe any program without running it: methods, delegates, kernels, bytes, memory and origin."""
+    from ptekit.cli.looking import inspection_rows
+    from ptekit.cli.output import Output
+
+    with Output(as_json=as_json) as out:
+        about = ptekit.inspect(file)
+        if kernels and not as_json:
+            out.stream(",".join(about.kernels) + "\n")
+        else:
+            out.result({"file": str(file), **about.to_dict()}, inspection_rows(str(file), about))
+
+
+@app.command()
+def profile(
+    file: File,
+    method: Method = None,
+    etdump: Annotated[Path | None, typer.Option(help="Read this dump from a device, and run nothing here.")] = None,
+    etrecord: Annotated[Path | None, typer.Option(help="The ETRecord.  [default: the one beside the file]")] = None,
+    ticks_per_ms: Annotated[float, typer.Option(help="The speed of the dump's clock.")] = 1e6,
+    top: Annotated[int, typer.Option(min=1, help="How many rows of each table to show.")] = 12,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Show where a program's time goes: by delegate, by operator and by module."""
+    from ptekit.cli.looking import profile_rows
+    from ptekit.cli.output import Output
+
+    with Output(as_json=as_json, verbose=verbose) as out:
+        result = ptekit.profile(file, method=method, etdump=etdump, etrecord=etrecord, ticks_per_ms=ticks_per_ms)
+        out.result({"file": str(file), **result.to_dict()}, profile_rows(result, top))
 
 
 @app.command()

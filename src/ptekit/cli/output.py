@@ -46,7 +46,7 @@ class Output(Progress):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         self._stack.close()
-        if not isinstance(error, Exception):
+        if not isinstance(error, Exception) or isinstance(error, BrokenPipeError):  # As after `| head`.
             return
         if self._verbose or not isinstance(error, PtekitError):
             traceback.print_exception(error)

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from ptekit import attention  # noqa: F401  It defines operators that a graph may hold.
 from ptekit.binary import Binary
 from ptekit.errors import explained
+from ptekit.formats.etrecord import ETRECORD_SUFFIX
 from ptekit.nodes import operator_name, origin
 from ptekit.runtime import latest
 from ptekit.targets.base import Target
@@ -23,8 +24,6 @@ from ptekit.upstream.torch_internals import serializing_rounding
 
 if TYPE_CHECKING:
     from ptekit.lowering.listing import Listing
-
-ETRECORD_SUFFIX = ".etrecord"
 
 Archives = Mapping[str, "bytes | Listing"]
 """Each method's graph: a listing, or a .pt2."""

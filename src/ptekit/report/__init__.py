@@ -86,6 +86,8 @@ class Latency(Schema):
 
 class CheckReport(Schema):
     evidence: Evidence
+    ran_elsewhere: bool = False
+    """Whether the outputs were brought from another machine."""
     inputs_run: int = 0
     outputs: tuple[OutputError, ...] = ()
     accuracy: tuple[Accuracy, ...] = ()

@@ -44,12 +44,12 @@ def report_rows(report: Report, file: str | None = None, companions: Sequence[st
             "" if report.weights_bytes is None else f", and {size_text(report.weights_bytes)} of weights in the .ptd"
         )
         yield ("File", f"{file}, {size}") if file else ("Size", size)
-    yield from _listed("Also", list(companions))
+    yield from listed("Also", list(companions))
     yield "Model", f"{report.model}, {report.precision} for {report.target}"
-    yield from _listed("Inputs", list(report.inputs))
+    yield from listed("Inputs", list(report.inputs))
     if scales := report.quantized_io:
         sides = (("input", scales.inputs), ("output", scales.outputs))
-        yield from _listed("Integers", [f"{side} {i}: {x}" for side, own in sides for i, x in own.items()])
+        yield from listed("Integers", [f"{side} {i}: {x}" for side, own in sides for i, x in own.items()])
     yield from _delegation_rows(report.delegation)
     if report.planned_bytes is not None:
         yield "Memory", f"{size_text(report.planned_bytes)} planned, beside the weights and what delegates allocate"
@@ -64,8 +64,9 @@ def check_rows(check: CheckReport) -> Iterator[Row]:
     for method, own in parts.items():
         yield from (("Accuracy", method + _accuracy_text(accuracy)) for accuracy in own.accuracy)
         worst_first = sorted(own.outputs, key=lambda output: output.sqnr_db)
-        yield from _listed("Error", [f"{method}{x.name}: {_error_text(x.sqnr_db)}" for x in worst_first])
+        yield from listed("Error", [f"{method}{x.name}: {_error_text(x.sqnr_db)}" for x in worst_first])
     meaning = _MEANINGS[Evidence.SIMULATED if check.evidence.is_of_the_graph and check.inputs_run else check.evidence]
+    meaning = "this file, wherever you ran it" if check.ran_elsewhere else meaning
     count = f", {check.inputs_run} inputs" if check.inputs_run else ""
     yield "Evidence", f"{check.evidence} ({meaning}{count})"
     for method, own in parts.items():
@@ -87,10 +88,10 @@ def _delegation_rows(delegation: Delegation | None) -> Iterator[Row]:
     partitions = f"{delegation.partitions} partition{'s' if delegation.partitions > 1 else ''}"
     yield "Delegated", f"{delegation.share:.0%} of {delegation.total} operations, in {partitions}"
     on_cpu = [f"{op.count} x {op.operator}: {op.reason[:80]}" for op in delegation.on_cpu]
-    yield from _listed("On the CPU", on_cpu, most=len(on_cpu))
+    yield from listed("On the CPU", on_cpu, most=len(on_cpu))
 
 
-def _listed(label: str, lines: list[str], most: int = 4) -> Iterator[Row]:
+def listed(label: str, lines: list[str], most: int = 4) -> Iterator[Row]:
     if len(lines) > most + 1:
         lines = [*lines[:most], f"and {len(lines) - most} more; --json lists them all"]
     yield from ((label if index == 0 else "", line) for index, line in enumerate(lines))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import gc
 import re
 import statistics
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,10 +22,11 @@ from ptekit.signature import TensorSpec
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Forward
 from ptekit.tensors import pack, unpack
-from ptekit.upstream.runtime import load_method, stock_runtime, thread_count
+from ptekit.upstream.runtime import stock_runtime, thread_count
 
 _TIMING_SECONDS = 0.15
 _MOST_TIMED_RUNS = 30
+_TRACING_SECONDS, _MOST_TRACED_RUNS = 1.0, 10
 
 _programs: dict[int, Mapping[str, Forward]] = {}
 
@@ -74,8 +77,17 @@ def kernel_names() -> frozenset[str]:
     return frozenset(stock_runtime().operator_registry.operator_names)
 
 
-def number(pte: bytes, name: str) -> int:
-    return int(load_method(pte, name)([])[0])
+def trace(pte: bytes, name: str, inputs: bytes) -> bytes:
+    """Give the ETDump of a few calls."""
+    program = stock_runtime().load_program(pte, enable_etdump=True, debug_buffer_size=0)
+    method, deadline = program.load_method(name), time.perf_counter() + _TRACING_SECONDS
+    for call in range(_MOST_TRACED_RUNS):
+        method.execute(unpack(inputs))
+        if call and time.perf_counter() > deadline:
+            break
+    with tempfile.TemporaryDirectory() as folder:
+        program.write_etdump_result_to_file(f"{folder}/dump", f"{folder}/values")
+        return Path(folder, "dump").read_bytes()
 
 
 def describe(

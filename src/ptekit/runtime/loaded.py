@@ -9,13 +9,12 @@ from typing import Any
 from ptekit.binary import FORWARD, WEIGHTS_SUFFIX, FindWeights
 from ptekit.errors import PtekitError
 from ptekit.files import PathLike, read_bytes
+from ptekit.formats.flatbuffer import reading
+from ptekit.formats.pte import read_methods
 from ptekit.program import Program, companion_path
-from ptekit.runtime import host
 from ptekit.runtime.method import LoadedMethod
-from ptekit.runtime.pte_file import read_methods
 from ptekit.runtime.session import Session
 from ptekit.targets import require_tools, target_for_backends
-from ptekit.worker import shared_worker
 
 
 def load(source: PathLike | Program | bytes | bytearray, *, data_path: PathLike | None = None) -> LoadedProgram:
@@ -49,8 +48,8 @@ class LoadedProgram:
 
     def __init__(self, pte: bytes, origin: str, find_weights: FindWeights) -> None:
         listed = read_methods(pte, origin)
-        self.method_names = tuple(x.name for x in listed if x.inputs or x.name == FORWARD)
-        self._origin, self._constants = origin, {x.name for x in listed if not x.inputs}
+        self.method_names = tuple(x.name for x in listed if x.input_count or x.name == FORWARD)
+        self._origin, self._constants = origin, {x.name: x for x in listed if not x.input_count}
         self._target = target_for_backends({delegate.backend for x in listed for delegate in x.delegates})
         self.binary = self._target.binary(pte, origin, find_weights)
         require_tools(self._target)
@@ -72,9 +71,8 @@ class LoadedProgram:
 
     def constant_number(self, name: str) -> int | None:
         """Give what a constant method such as `get_max_seq_len` returns, if the file has it."""
-        if name not in self._constants:
-            return None
-        return shared_worker().call(f"reading {self._origin}", host.number, self.binary.pte, name)
+        with reading(self._origin):
+            return int(self._constants[name].outputs[0].constant) if name in self._constants else None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.method()(*args, **kwargs)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ptekit import metadata
-from ptekit.binary import Binary
+from ptekit.binary import Binary, constant_names
 from ptekit.errors import PtekitError, explained
 from ptekit.runtime import host
 from ptekit.runtime.session import Session
@@ -25,7 +25,7 @@ class LoadedMethod:
         """`shared` is for a method that has state in common with others."""
         self.binary, self.name, self.target, self._shared = binary, name, target, shared
         (description, self._example), largest_inputs, self.integer_io = shared_worker().call(
-            f"reading {origin}", host.describe, binary.pte, name, metadata.constant_names(name)
+            f"reading {origin}", host.describe, binary.pte, name, constant_names(name)
         )
         self.metadata = metadata.read(description, origin)
         as_floats = _retyped(largest_inputs, dict.fromkeys(self.integer_io.inputs, "float32"))

@@ -198,6 +198,13 @@ class Target(ABC):
 
         return load_method(binary.pte, method)
 
+    def timed_steps(self, delegate: memoryview, names: Sequence[str]) -> Sequence[int | None] | None:
+        """For the events that one of its delegates put into an ETDump, give each one's debug handle if that is known.
+
+        Give None unless they are times by the runtime's own clock.
+        """
+        return None
+
     def open_together(self, binary: Binary, methods: Sequence[str]) -> Mapping[str, Forward]:
         """Load methods that share state."""
         from ptekit.upstream.runtime import load_methods

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
     from torchao.quantization.pt2e.quantizer import Quantizer
 
+_LAYER_STEPS = ("Fully Connected", "Convolution", "Deconvolution", "Batch Matrix Multiply")
 _ONLY_IN_FLOAT = ("aten::softmax", "aten::layer_norm")
 
 
@@ -73,6 +74,17 @@ class Xnnpack(Target):
         if precision is Precision.INT4:
             return Widening(Precision.INT8_DYNAMIC, 0.0, growth=0.14)
         return Widening(Precision.INT8_DYNAMIC, 0.1) if precision is Precision.INT8 else None
+
+    def timed_steps(self, delegate: memoryview, names: Sequence[str]) -> Sequence[int | None] | None:
+        """XNNPACK names only the kind of each step. It fuses and adds small ones, but keeps the layers in order."""
+        from ptekit.formats.xnnpack import layer_handles
+
+        layers, handles = (
+            [at for at, name in enumerate(names) if name.startswith(_LAYER_STEPS)],
+            layer_handles(delegate),
+        )
+        known = dict(zip(layers, handles, strict=True)) if len(layers) == len(handles) else {}
+        return [known.get(at) for at in range(len(names))]
 
     @contextmanager
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:

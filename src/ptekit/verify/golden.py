@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import safetensors.torch
-from safetensors import safe_open
 from torch import Tensor
 
 from ptekit.binary import FORWARD
@@ -37,7 +36,7 @@ _INDEX = "ptekit"
 _MOST_REPEATED, _SAME_DB = 5, 90
 
 
-class _Index(Schema):
+class Index(Schema):
     version: Literal[1] = 1
     program_sha256: str
     min_db: float
@@ -50,6 +49,10 @@ class _Index(Schema):
     """Whether the cases were run with the program's noise held still."""
     turns: tuple[int, ...] = ()
     """Each case's place among those of all methods, where they depend on one another."""
+
+
+Golden = Mapping[str, tuple[Index, Sequence[Trial]]]
+"""By method. In each trial, `tolerated` is what the file gave at export."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ def pack_golden(seen: Sequence[Record], criteria: Criteria) -> bytes:
         for case, trial in enumerate(trials):
             for kind, part in {"input": trial.inputs, "eager": trial.expected, "accepted": trial.actual}.items():
                 tensors |= {_key(prefix, case, kind, i): x for i, x in enumerate(fresh_copies(part))}
-        indexes[prefix + _INDEX] = _Index(
+        indexes[prefix + _INDEX] = Index(
             program_sha256=digest,
             min_db=criteria.golden_db(subject.precision),
             cases=tuple(trial.name for trial in trials),
@@ -146,45 +149,52 @@ def _leading(trials: Sequence[Trial], most_bytes: int) -> Sequence[Trial]:
     return trials
 
 
-def check_golden(program: LoadedProgram, path: Path, min_db: float | None) -> CheckReport:
-    with (
-        explained(f"cannot read the golden cases in {path}", "Export again, or pass --model."),
-        safe_open(path, "pt") as file,
-    ):
-        prefixes = sorted(key.removesuffix(_INDEX) for key in file.metadata() if key.endswith(_INDEX)) or [""]
-        saved = {prefix.rstrip("/") or FORWARD: _read(file, prefix, path) for prefix in prefixes}
-    digest = hashlib.sha256(program.binary.pte).hexdigest()
+def read_golden(content: bytes, pte: bytes, origin: str) -> Golden:
+    with explained(f"cannot read the golden cases in {origin}", "Export again, or pass --model."):
+        tensors = safetensors.torch.load(content)
+        # The library gives the header's own entries only for a path.
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])["__metadata__"]
+        prefixes = sorted(key.removesuffix(_INDEX) for key in header if key.endswith(_INDEX)) or [""]
+        saved = {
+            x.rstrip("/") or FORWARD: _read(tensors, x, Index.from_json(header[x + _INDEX], origin)) for x in prefixes
+        }
+    digest = hashlib.sha256(pte).hexdigest()
     if any(index.program_sha256 != digest for index, _ in saved.values()):
         raise PtekitError(
-            f"{path} was saved with other bytes: the program is damaged, or comes from another export.\n"
+            f"{origin} was saved with other bytes: the program is damaged, or comes from another export.\n"
             "  Copy both files again, or pass --model."
         )
+    return saved
+
+
+def check_golden(program: LoadedProgram, saved: Golden, min_db: float | None) -> CheckReport:
     methods = {name: _method(program, name, index) for name, (index, _) in saved.items()}
     results: dict[str, list[Tensors]] = {name: [] for name in saved}
     calls = ((turn, name) for name, (index, cases) in saved.items() for turn in index.turns or range(len(cases)))
     for _, name in sorted(calls):
         results[name].append(methods[name].run(saved[name][1][len(results[name])].inputs))
     evidence = next(iter(methods.values())).target.evidence()
-    return CheckReport.joined({name: _check(*own, results[name], evidence, min_db) for name, own in saved.items()})
+    return CheckReport.joined(
+        {name: judge_golden(*own, results[name], evidence, min_db) for name, own in saved.items()}
+    )
 
 
-def _method(program: LoadedProgram, name: str, index: _Index) -> LoadedMethod:
+def _method(program: LoadedProgram, name: str, index: Index) -> LoadedMethod:
     method = program.method(name)
     return LoadedMethod(still_binary(method.binary), name, method.target, "the program") if index.is_random else method
 
 
-def _read(file: Any, prefix: str, path: Path) -> tuple[_Index, list[Trial]]:
-    index = _Index.from_json(file.metadata()[prefix + _INDEX], str(path))
+def _read(tensors: Mapping[str, Tensor], prefix: str, index: Index) -> tuple[Index, list[Trial]]:
     counts = {"input": index.inputs, "eager": len(index.outputs), "accepted": len(index.outputs)}
     cases = []
     for case, name in enumerate(index.cases):
-        inputs, eager, accepted = _stored(file.get_tensor, prefix, case, counts)
+        inputs, eager, accepted = _stored(tensors.__getitem__, prefix, case, counts)
         cases.append(Trial(name, inputs, eager, (), accepted))
     return index, cases
 
 
-def _check(
-    index: _Index, cases: Sequence[Trial], results: Sequence[Tensors], evidence: Evidence, min_db: float | None
+def judge_golden(
+    index: Index, cases: Sequence[Trial], results: Sequence[Tensors], evidence: Evidence, min_db: float | None
 ) -> CheckReport:
     trials, meter = [], Meter(len(index.outputs))
     for case, actual in zip(cases, results, strict=True):

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ptekit.binary import Binary
 from ptekit.capture.graph import Graph
+from ptekit.formats.pte import with_operator_renamed
 from ptekit.isolation import Runner
 from ptekit.rewrites import rewrite
-from ptekit.runtime.pte_file import with_operator_renamed
 from ptekit.upstream.torch_internals import is_random
 from ptekit.verify.compare import Trial
 

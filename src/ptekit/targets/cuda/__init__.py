@@ -23,7 +23,7 @@ from ptekit.worker import scratch
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from ptekit.runtime.pte_file import Delegate
+    from ptekit.formats.pte import Delegate
 
 _NARROWING = {Precision.FP16: ["to_half"], Precision.BF16: ["to_bfloat16"]}
 
@@ -141,6 +141,6 @@ class Cuda(Target):
             return load_method(binary.pte, method, str(weights))
 
     def _delegates(self, pte: bytes, origin: str = "the program") -> list[Delegate]:
-        from ptekit.runtime.pte_file import read_methods
+        from ptekit.formats.pte import read_methods
 
         return [x for method in read_methods(pte, origin) for x in method.delegates if x.backend == self.backend_id]

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptekit.errors import PtekitError
-from ptekit.runtime.pte_file import Delegate, read_weights, reading
+from ptekit.formats.flatbuffer import reading
+from ptekit.formats.pte import Delegate, read_weights
 from ptekit.targets.cuda.gpu import Gpu
 
 GRAPH_SPEC, HOST_SPEC = "ptekit_cuda_graph", "ptekit_host"

@@ -1,0 +1,46 @@
+"""What an ETRecord says of where each instruction came from.
+
+ExecuTorch's own reader also unpickles the weights. This reads only the archive's JSON.
+"""
+
+from __future__ import annotations
+
+import json
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from ptekit.errors import explained
+
+ETRECORD_SUFFIX = ".etrecord"
+
+
+@dataclass(frozen=True)
+class Sources:
+    handles: dict[int, list[int]]
+    """The debug handles of each instruction."""
+    modules: dict[int, str]
+    """The path of the innermost module, for each handle."""
+
+
+def read_sources(path: Path, method: str) -> Sources:
+    with (
+        explained(f"cannot read the method {method} in {path}", "Export again with --etrecord."),
+        zipfile.ZipFile(path) as file,
+    ):
+        handles = json.loads(file.read("debug_handle_map"))[method]
+        program = json.loads(file.read(f"edge_dialect_exported_program/{method}"))
+        described = (node["metadata"] for node in program["graph_module"]["graph"]["nodes"])
+        return Sources(
+            {int(step): own if isinstance(own, list) else [own] for step, own in handles.items()},
+            {
+                int(x["debug_handle"]): _innermost(x.get("nn_module_stack", ""))
+                for x in described
+                if "debug_handle" in x
+            },
+        )
+
+
+def _innermost(stack: str) -> str:
+    """Its entries are `key,path,class`, with semicolons between."""
+    return stack.rpartition(";")[2].partition(",")[2].rpartition(",")[0]

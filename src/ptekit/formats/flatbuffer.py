@@ -1,0 +1,66 @@
+"""Read a flatbuffer's fields by their numbers, which count from 0 in the schema. A union takes two."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from flatbuffers.table import Table
+
+from ptekit.errors import PtekitError
+
+
+@contextmanager
+def reading(origin: str) -> Iterator[None]:
+    try:
+        yield
+    except (struct.error, TypeError, ValueError, LookupError) as error:
+        raise PtekitError(f"{origin} is damaged. Copy or export it again.") from error
+
+
+class Record:
+    def __init__(self, content: Any, pointer: int = 0) -> None:
+        """`pointer` is the place of the offset that leads to it."""
+        self._table = Table(content, pointer + struct.unpack_from("<I", content, pointer)[0])
+        self.content = content
+
+    def number(self, field: int, layout: str, default: int = 0) -> Any:
+        offset = self._offset(field)
+        return struct.unpack_from(f"<{layout}", self.content, self._table.Pos + offset)[0] if offset else default
+
+    def numbers(self, field: int, layout: str) -> tuple[int, ...]:
+        return struct.unpack_from(f"<{self.length(field)}{layout}", self.content, self.start(field))
+
+    def data(self, field: int) -> memoryview:
+        return memoryview(self.content)[(start := self.start(field)) : start + self.length(field)]
+
+    def text(self, field: int) -> str:
+        return str(self.data(field), "utf-8")
+
+    def child(self, field: int) -> Record | None:
+        return Record(self.content, self._table.Pos + offset) if (offset := self._offset(field)) else None
+
+    def part(self, field: int) -> Record:
+        """Give a child that must be there."""
+        if (child := self.child(field)) is None:
+            raise LookupError(field)
+        return child
+
+    def item(self, field: int, index: int) -> Record:
+        return Record(self.content, self.start(field) + 4 * range(self.length(field))[index])
+
+    def items(self, field: int) -> Iterator[Record]:
+        start = self.start(field)
+        return (Record(self.content, start + 4 * index) for index in range(self.length(field)))
+
+    def length(self, field: int) -> int:
+        return int(self._table.VectorLen(offset)) if (offset := self._offset(field)) else 0
+
+    def start(self, field: int) -> int:
+        """Give the place of a vector's first element."""
+        return int(self._table.Vector(offset)) if (offset := self._offset(field)) else 0
+
+    def _offset(self, field: int) -> int:
+        return int(self._table.Offset(4 + 2 * field))
