@@ -102,8 +102,9 @@ def test_quantized_io_needs_fixed_ranges():
 def test_a_dry_run_that_misses_its_gate_exits_0_and_writes_no_program(cli, tmp_path):
     (tmp_path / "linear.pte").write_bytes(b"older")
     options = "-p", "int8-dynamic", "--min-sqnr", "99", "--dry-run", "--save-plan", "--json"
-    done = cli("export", "example:linear", *options)
+    done = cli("export", "example:linear", *options, "--report", "why.html")
     report = json.loads(done.stdout)
     assert (done.returncode, report["file"], report["dry_run"], report["check"]["passed"]) == (0, None, True, False)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["linear.plan.json", "linear.pte"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["linear.plan.json", "linear.pte", "why.html"]
+    assert "needs 99" in (tmp_path / "why.html").read_text()
     assert (tmp_path / "linear.pte").read_bytes() == b"older" and report["size_bytes"] > 0

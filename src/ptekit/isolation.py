@@ -106,9 +106,10 @@ def borrowed(module: nn.Module, *, copy_weights: bool = False) -> Iterator[nn.Mo
     originals = [(part, dict(vars(part))) for part in parts]
     was_training = module.training
     clones: dict[int, Any] = {id(x): x for x in module.parameters() if x.device.type == "cpu" and not copy_weights}
+    storages: dict[int, Any] | None = {} if copy_weights else None  # A trace cannot take views of its state.
     try:
         for part, attributes in originals:
-            vars(part).update({name: _private_copy(value, clones) for name, value in attributes.items()})
+            vars(part).update({name: _private_copy(x, clones, storages) for name, x in attributes.items()})
         if any(part.training for part in module.modules()):
             _set_mode(module, training=False)
         with torch.no_grad():
@@ -134,23 +135,25 @@ def _set_mode(module: nn.Module, *, training: bool) -> None:
         module.train(training)
 
 
-def _on_cpu(x: torch.Tensor, clones: dict[int, Any]) -> torch.Tensor:
-    if not isinstance(x, nn.Parameter):  # With one memo, a view stays a view of its base's copy.
-        return copy.deepcopy(x.detach(), clones) if x.device.type == "cpu" else x.detach().cpu()
+def _on_cpu(x: torch.Tensor, storages: dict[int, Any] | None) -> torch.Tensor:
+    """With `storages` as its memo, a view stays a view of its base's copy."""
+    if not isinstance(x, nn.Parameter):
+        keeps_views = storages is not None and x.device.type == "cpu"
+        return copy.deepcopy(x.detach(), storages) if keeps_views else x.detach().to("cpu", copy=True)
     return copy.deepcopy(x) if x.device.type == "cpu" else nn.Parameter(x.detach().cpu(), x.requires_grad)
 
 
-def _private_copy(value: Any, clones: dict[int, Any]) -> Any:
+def _private_copy(value: Any, clones: dict[int, Any], storages: dict[int, Any] | None) -> Any:
     if id(value) in clones:
         return clones[id(value)]
     if isinstance(value, torch.Tensor):
-        clones[id(value)] = _on_cpu(value, clones)
+        clones[id(value)] = _on_cpu(value, storages)
     elif type(value) is np.ndarray:
         clones[id(value)] = value.copy()
     elif type(value) is tuple:
-        clones[id(value)] = tuple(_private_copy(item, clones) for item in value)
+        clones[id(value)] = tuple(_private_copy(item, clones, storages) for item in value)
     elif type(value) in (dict, OrderedDict, defaultdict, list, deque):
         clones[id(value)] = container = copy.copy(value)
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            container[key] = _private_copy(item, clones)
+            container[key] = _private_copy(item, clones, storages)
     return clones.get(id(value), value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from ptekit.capture import Captured
 from ptekit.checking import Checker
 from ptekit.choosing import candidates, first_that_passes
 from ptekit.data import Dataset
+from ptekit.detail import detail_of
 from ptekit.language.spec import TOKENIZER_SUFFIX
 from ptekit.making import Made, Maker, Method
 from ptekit.models import language_of
@@ -23,6 +24,7 @@ from ptekit.program import GOLDEN_SUFFIX, Program
 from ptekit.progress import Progress
 from ptekit.repair import make_right
 from ptekit.repair.accuracy import make_accurate
+from ptekit.repair.prices import search_steps
 from ptekit.report import Report
 from ptekit.report.notes import export_notes
 from ptekit.rewrites import rewrite
@@ -56,6 +58,7 @@ class Job:
     dry_run: bool
     check: bool
     bare: bool
+    detail: bool
 
     def run(
         self,
@@ -119,8 +122,13 @@ class Job:
         maker = Maker(methods, operations, self.target, options, quantizer, self.quantized_io, self.bare, progress)
         checker = Checker(maker, self.criteria, self.check)
         if self.replayed:
-            return make_right(maker, plan, checker)
-        return make_accurate(maker, maker.sparing_unrepresentable(plan), checker)
+            made, verdict = make_right(maker, plan, checker)
+        else:
+            made, verdict = make_accurate(maker, maker.sparing_unrepresentable(plan), checker)
+        if self.detail and (self.dry_run or not verdict.report.failures):
+            with progress.stage("Detail"):
+                made = replace(made, detail=detail_of(maker, made))
+        return replace(made, search=tuple(search_steps(maker, made.plan))), verdict
 
     def _report(self, captured: Mapping[str, Captured], made: Made, verdict: Verdict) -> Report:
         binary = made.lowered.binary
@@ -143,4 +151,6 @@ class Job:
             plan=made.plan,
             notes=tuple(dict.fromkeys(export_notes(captured.values(), self.target, made))),
             seconds={},
+            search=made.search,
+            detail=made.detail,
         )

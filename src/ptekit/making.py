@@ -32,6 +32,7 @@ from ptekit.quantize.exercise import Exercise
 from ptekit.quantize.linears import Choice, LinearQuantizer
 from ptekit.quantize.survey import Survey
 from ptekit.quantize.unrepresentable import unrepresentable
+from ptekit.report import Detail, SearchStep
 from ptekit.rewrites.decomposition import decompose
 from ptekit.runtime.kernels import has_kernel
 from ptekit.selection import Operations
@@ -76,6 +77,8 @@ class Made:
     options: LowerOptions
     lowered: Lowered
     notes: tuple[str, ...] = ()
+    search: tuple[SearchStep, ...] = ()
+    detail: Detail | None = None
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,8 @@ class Maker:
     quantized_io: bool
     bare: bool
     progress: Progress
+    measured: list[tuple[Plan, float]] = field(default_factory=list)
+    """The plans that the search tried, each with its loss."""
     _surveys: dict[str, Survey] = field(default_factory=dict)
     _latest: dict[str, tuple[Plan, Quantized]] = field(default_factory=dict)
 

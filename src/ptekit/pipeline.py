@@ -67,6 +67,7 @@ def export(
     max_drop: float | None = None,
     min_sqnr: float | None = None,
     bare: bool = False,
+    detail: bool = False,
     cache: bool = True,
     verbose: bool = False,
     progress: Progress | None = None,
@@ -105,6 +106,7 @@ def export(
         dry_run=dry_run,
         check=check,
         bare=bare,
+        detail=detail,
     )
     store = Cache.of_the_user() if cache and quantizer is None and not dry_run else None
     start_compiler(target, verbose=verbose)

@@ -33,6 +33,9 @@ class Program:
     def plan(self) -> Plan:
         return self.report.plan
 
+    def _repr_html_(self) -> str:
+        return self.report._repr_html_()
+
     def save(self, path: PathLike = ".", *, plan: bool = False) -> Path:
         """Write the program and its companions atomically, to a file or into a folder. Return the program's path."""
         destination = output_path(path, file_stem(self.report.model))

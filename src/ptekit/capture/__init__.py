@@ -73,7 +73,7 @@ class Captured:
             "pass them in and out."
             for name, line in self.lost_state.items()
         ][:1]
-        if self.graph.state and has_aliases(self.model.module):
+        if has_aliases(self.model.module):
             found.append("Two of the model's tensors are views of one. Keep one, and take the view where it is used.")
         if self.draws_in_python:
             found.append("The model draws random numbers from Python or NumPy, and a graph keeps them. Use torch's.")

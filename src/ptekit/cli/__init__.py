@@ -105,6 +105,7 @@ def export(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Do all that can be done here, but write no .pte.")
     ] = False,
+    report: Annotated[Path | None, typer.Option(help="Write the report as a page, such as report.html.")] = None,
     plan: Annotated[Path | None, typer.Option(help="Replay the decisions in this plan.")] = None,
     save_plan: Annotated[bool, typer.Option("--save-plan", help="Write the plan beside the file.")] = False,
     as_json: Json = False,
@@ -112,7 +113,7 @@ def export(
 ) -> None:
     """Export a model, check the program, and only then write it."""
     from ptekit.cli.output import Output
-    from ptekit.files import output_path, require_writable
+    from ptekit.files import output_path, require_writable, write_together
     from ptekit.preflight import require_data_early, settle
     from ptekit.report.terminal import report_rows
     from ptekit.warm_up import start_compiler
@@ -122,6 +123,10 @@ def export(
         require_data_early(model, chosen, named, has_data=data is not None)
         if not dry_run or save_plan or dump_delegates:
             require_writable(output_path(output, "model"))
+        if report:
+            if report.suffix.lower() not in (".html", ".htm"):
+                raise UsageError(f"--report writes a web page. Name a file that ends in .html, not {report}.")
+            require_writable(report := report.expanduser())
         start_compiler(chosen, verbose=verbose)
         out.show("Starting")
         program = ptekit.export(
@@ -149,6 +154,7 @@ def export(
             max_drop=max_drop,
             min_sqnr=min_sqnr,
             bare=bare,
+            detail=report is not None,
             cache=not no_cache,
             verbose=verbose,
             progress=out,
@@ -157,6 +163,9 @@ def export(
             program.save_companions(output, plan=save_plan)
         file = None if dry_run else str(program.save(output, plan=save_plan))
         beside = [str(path) for path in program.companion_files(output, plan=save_plan)]
+        if report:
+            write_together({report: program.report.to_html().encode()})
+            beside.append(str(report))
         document = {"file": file, "companions": beside, **program.report.to_dict()}
         out.result(document, report_rows(program.report, file, beside))
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ptekit.inspection import Inspection, MethodSummary, Source
-from ptekit.profiling import Cost, Profile
+from ptekit.profiling import Profile
+from ptekit.report import Cost
 from ptekit.report.terminal import Row, listed, size_text
 
 

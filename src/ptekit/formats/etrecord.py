@@ -7,18 +7,26 @@ from __future__ import annotations
 
 import json
 import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ptekit.errors import explained
 
 ETRECORD_SUFFIX = ".etrecord"
 
+Handles = Mapping[int, Sequence[int]]
+"""The debug handles of each instruction."""
+
+
+def by_instruction(debug_handle_map: Mapping[Any, Any]) -> Handles:
+    return {int(step): own if isinstance(own, list) else [own] for step, own in debug_handle_map.items()}
+
 
 @dataclass(frozen=True)
 class Sources:
-    handles: dict[int, list[int]]
-    """The debug handles of each instruction."""
+    handles: Handles
     modules: dict[int, str]
     """The path of the innermost module, for each handle."""
 
@@ -32,7 +40,7 @@ def read_sources(path: Path, method: str) -> Sources:
         program = json.loads(file.read(f"edge_dialect_exported_program/{method}"))
         described = (node["metadata"] for node in program["graph_module"]["graph"]["nodes"])
         return Sources(
-            {int(step): own if isinstance(own, list) else [own] for step, own in handles.items()},
+            by_instruction(handles),
             {
                 int(x["debug_handle"]): _innermost(x.get("nn_module_stack", ""))
                 for x in described

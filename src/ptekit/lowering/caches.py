@@ -17,6 +17,7 @@ from ptekit.nodes import operator_name
 aten = ops.edge.aten
 
 PREFIX = "ptekit_cache_"
+_INHERITED = ("debug_handle", "custom", "nn_module_stack")  # So that a profile finds their module.
 _SOURCE_LENGTH = f"{PREFIX}source_length"
 
 Shape = Sequence[int]
@@ -31,6 +32,7 @@ def add_caches(programs: Sequence[ExportedProgram]) -> bool:
     remembered: list[Shape] = []
     for program, node in sorted(ours, key=lambda pair: operator_name(pair[1]) != "ptekit::remember"):
         writer, kind = writers[id(program)], operator_name(node).partition("::")[2]
+        writer.meta = {key: node.meta[key] for key in _INHERITED if key in node.meta}
         with program.graph.inserting_before(node):
             if kind == "remember":
                 remembered = [(1, node.args[2], *x.meta["val"].shape[2:]) for x in node.args[1]]
@@ -50,6 +52,7 @@ class _Writer:
     def __init__(self, program: ExportedProgram) -> None:
         self._program, self._graph = program, program.graph
         self.buffers: dict[str, fx.Node] = {}
+        self.meta: dict[str, Any] = {}
         self._known: dict[Any, fx.Node] = {}
 
     def last(self, states: fx.Node) -> fx.Node:
@@ -151,4 +154,6 @@ class _Writer:
         return self._known[operator, args]
 
     def _call(self, operator: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        return self._graph.call_function(operator, args, kwargs)  # type: ignore[no-any-return]
+        node: fx.Node = self._graph.call_function(operator, args, kwargs)
+        node.meta.update(self.meta)
+        return node

@@ -11,7 +11,7 @@ import torch
 from ptekit.binary import Binary
 from ptekit.errors import PtekitError, UnlowerableError, explained
 from ptekit.integer_io import IntegerIo
-from ptekit.lowering.compiler import Archives, compile_archives, try_archives
+from ptekit.lowering.compiler import Archives, DebugHandles, compile_archives, try_archives
 from ptekit.lowering.listing import Listing
 from ptekit.report import Delegation
 from ptekit.runtime import host
@@ -35,6 +35,8 @@ class Lowered:
     notes: tuple[str, ...] = ()
     doubtful: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
     planned_bytes: int | None = None
+    partitions: Mapping[int, int | None] = field(default_factory=dict)
+    debug_handles: DebugHandles = field(default_factory=dict)
 
 
 def serialize(graphs: Mapping[str, Graph], target: Target, options: LowerOptions) -> Archives:
@@ -68,7 +70,10 @@ def lower(
     if missing := sorted(compiled.kernels.keys() - runtime.call("listing the runtime's kernels", host.kernel_names)):
         raise no_kernel(missing[0].partition(".")[0], compiled.kernels[missing[0]])
     binary = replace(compiled.binary, receipt=(compiled.ticket, compiled.binary.pte))
-    return Lowered(binary, delegation, compiled.companions, compiled.notes, compiled.doubtful, compiled.planned_bytes)
+    return Lowered(
+        *(binary, delegation, compiled.companions, compiled.notes, compiled.doubtful, compiled.planned_bytes),
+        *(compiled.partitions, compiled.debug_handles),
+    )
 
 
 def no_kernel(operator: str, operation: int | None) -> UnlowerableError:

@@ -14,7 +14,7 @@ from torch.export import ExportedProgram
 from ptekit import attention  # noqa: F401  It defines operators that a graph may hold.
 from ptekit.binary import Binary
 from ptekit.errors import explained
-from ptekit.formats.etrecord import ETRECORD_SUFFIX
+from ptekit.formats.etrecord import ETRECORD_SUFFIX, Handles, by_instruction
 from ptekit.nodes import operator_name, origin
 from ptekit.runtime import latest
 from ptekit.targets.base import Target
@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 Archives = Mapping[str, "bytes | Listing"]
 """Each method's graph: a listing, or a .pt2."""
+DebugHandles = Mapping[str, tuple[Handles, Mapping[int, int]]]
+"""For each method, those of each instruction, and the origin mark of each."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Compiled:
     """For each method, sizes at which an assumption of the lowering is false."""
     planned_bytes: int
     ticket: str
+    partitions: dict[int, int | None]
+    debug_handles: DebugHandles
 
 
 def compile_archives(archives: Archives, target: Target, options: LowerOptions) -> Compiled:
@@ -53,10 +57,12 @@ def _compile(programs: Mapping[str, ExportedProgram], target: Target, options: L
     guards = {name: Guards(program, options.dynamic_axes.get(name, ())) for name, program in programs.items()}
     lowering = target.lower(programs, options)
     from ptekit.lowering.edge import to_executorch
-    from ptekit.lowering.placement import placement
+    from ptekit.lowering.placement import origins_by_handle, partition_numbers, placement
     from ptekit.upstream.exir import weights_file
 
     places = placement(lowering, options.on_cpu)
+    partitions = partition_numbers(lowering)
+    origins = {name: origins_by_handle(lowering.edge.exported_program(name)) for name in programs}
     companions = _delegates(lowering) if options.dump_delegates else {}
     is_inline = options.inline_delegates or target.inlines_delegates
     program = to_executorch(lowering.edge, inline_delegates=is_inline, vanishing=options.vanishing_axes)
@@ -70,9 +76,9 @@ def _compile(programs: Mapping[str, ExportedProgram], target: Target, options: L
     kernels = {f"{x.name}.{x.overload}".rstrip("."): firsts.get(x.name) for plan in plans for x in plan.operators}
     doubtful = {name: own.doubtful() for name, own in guards.items()}
     binary, planned = Binary(program.buffer, weights_file(program)), sum(sum(x.non_const_buffer_sizes) for x in plans)
-    return Compiled(
-        binary, places, kernels, companions, lowering.notes, doubtful, planned, latest.keep(binary, lowering.stand_in)
-    )
+    handles = {name: (by_instruction(program.debug_handle_map[name]), origins[name]) for name in programs}
+    ticket = latest.keep(binary, lowering.stand_in)
+    return Compiled(binary, places, kernels, companions, lowering.notes, doubtful, planned, ticket, partitions, handles)
 
 
 def try_archives(archives: Archives, target: Target, options: LowerOptions) -> None:

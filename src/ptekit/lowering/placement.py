@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 from torch import fx
+from torch.export import ExportedProgram
 
 from ptekit.lowering.edge import partitions_of, programs_of
 from ptekit.nodes import is_conversion, is_operation, is_scale, module_path, operator_name, origin, work
@@ -42,6 +44,19 @@ def placement(lowering: Lowering, kept: Mapping[int, str]) -> dict[str, Any]:
             for (name, why), count in Counter(groups).most_common()
         ],
     }
+
+
+def partition_numbers(lowering: Lowering) -> dict[int, int | None]:
+    """Give each operation's partition by its origin mark, or None if any part of it runs on the CPU."""
+    graphs: list[tuple[Any, int | None]] = [(x.original_module, n) for n, x in enumerate(partitions_of(lowering.edge))]
+    graphs += [(program, None) for program in programs_of(lowering.edge)]
+    return {mark: n for own, n in graphs for node in _operations(own.graph) if (mark := origin(node)) is not None}
+
+
+def origins_by_handle(program: ExportedProgram) -> dict[int, int]:
+    graphs = [program.graph, *(x.original_module.graph for x in get_lowered_backend_modules(program.graph_module))]
+    marks = ((node.meta.get("debug_handle"), origin(node)) for graph in graphs for node in _operations(graph))
+    return {handle: mark for handle, mark in marks if handle is not None and mark is not None}
 
 
 def _operations(graph: fx.Graph) -> list[fx.Node]:

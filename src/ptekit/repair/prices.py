@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from ptekit.making import Maker
 from ptekit.nodes import elements, is_layer, operator_name, work
 from ptekit.plan import Plan
+from ptekit.report import SearchStep
 
 # Beyond this share of the multiplications in float, the file would be quantized in name only.
 MOST_FLOAT_SHARE = 0.5
 # Reading and writing an element takes about as long as this many multiplications.
 _STEPS_AN_ELEMENT = 24
+
+
+def search_steps(maker: Maker, chosen: Plan) -> Iterator[SearchStep]:
+    for plan, loss in maker.measured:
+        numbers, names = maker.operations.numbers, list(maker.methods)
+        narrow = Prices(maker, names, plan.model_copy(update={"widen": (), "keep_float": ()}))
+        wide = Prices(maker, names, plan.model_copy(update={"widen": plan.keep_float, "keep_float": ()}))
+        added = narrow.cost(numbers(plan.widen)) + wide.cost(numbers(plan.keep_float))
+        yield SearchStep(
+            widened=len(plan.widen),
+            in_float=len(plan.keep_float),
+            loss=round(min(loss, 1e9), 3),
+            time=round(1 + added / narrow.whole, 3),
+            is_chosen=plan == chosen,
+        )
 
 
 class Prices:
@@ -26,6 +42,9 @@ class Prices:
         self._costs = {number: self._cost(number) for number in self._nodes}
         self.whole = sum(work(node) + _STEPS_AN_ELEMENT * elements(node) for node in own.values())
         """What the program costs with nothing widened."""
+        if self._widening:  # Where a wider type grows the weights, reading them is what takes the time.
+            weights = sum(elements(self._nodes[number].args[1]) for number in self._layers)
+            self.whole += round(_STEPS_AN_ELEMENT * self._widening.growth * weights)
 
     def goes_to_float(self, number: int) -> bool:
         return self._widening is None or number in self._wide

@@ -39,7 +39,7 @@ class Widener:
         aim, last = 1.0, (math.inf, plan)
         self._dear.clear()
         for attempt in range(MOST_ROUNDS):
-            excess = self.objective.excess(plan)
+            excess = self._measure(plan)
             self._maker.progress.show(f"Search: plan {attempt + 1} loses {excess:.2f} times what is aimed at")
             aim = min(aim, excess / 2) if tighten and not attempt else aim
             if excess <= aim:
@@ -58,6 +58,10 @@ class Widener:
             plan = self._cut(plan, prices, _MOST_CUT**2, prices.is_free)
         return plan
 
+    def _measure(self, plan: Plan) -> float:
+        self._maker.measured.append((plan, excess := self.objective.excess(plan)))
+        return excess
+
     def _narrowed(self, plan: Plan, aim: float) -> Plan:
         """Estimates overshoot. Take back each of the dearest moves that measures as needless."""
         has_middle_step = self._maker.target.widening(plan.precision) is not None
@@ -67,7 +71,7 @@ class Widener:
             trial = plan.without("widen", sources).without("keep_float", sources)
             trial = trial.with_remedy("widen", floated if has_middle_step else {}, "accuracy")
             self._maker.progress.show("Search: trying a narrower plan")
-            if self.objective.excess(trial) <= _AIM * aim:
+            if self._measure(trial) <= _AIM * aim:
                 plan = trial
         return plan
 

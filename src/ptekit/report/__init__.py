@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from html import escape
 from typing import Any, Literal
 
 from pydantic import Field, model_validator
@@ -127,6 +128,42 @@ class CheckReport(Schema):
         return as_text(check_rows(self))
 
 
+class Cost(Schema):
+    name: str
+    ms: float
+    calls: int
+
+
+class Layer(Schema):
+    """One operation of the rewritten graph."""
+
+    method: str
+    module: str
+    operator: str
+    shape: str
+    place: str
+    """`delegate`, `cpu`, `merged` if lowering left nothing of it, or `unknown` without the vendor's partitioner."""
+    partition: int | None
+    widened_to: str | None
+    sqnr_db: float | None
+    ms: float | None
+
+
+class Detail(Schema):
+    layers: tuple[Layer, ...]
+    by_operator: tuple[Cost, ...]
+
+
+class SearchStep(Schema):
+    widened: int
+    in_float: int
+    loss: float
+    """In simulation, as a multiple of what the search aims at."""
+    time: float
+    """Estimated, as a multiple of that of a plan which widens nothing."""
+    is_chosen: bool = False
+
+
 class Report(Schema):
     version: Literal[1] = 1
     model: str
@@ -150,6 +187,9 @@ class Report(Schema):
     """Whether an earlier export made and checked this program, from the same model, data and options."""
     seconds: dict[str, float]
     """The time that each stage took."""
+    search: tuple[SearchStep, ...] = ()
+    """Each plan that the search for accuracy measured."""
+    detail: Detail | None = None
 
     @property
     def evidence(self) -> Evidence:
@@ -159,6 +199,16 @@ class Report(Schema):
         from ptekit.report.terminal import as_text, report_rows
 
         return as_text(report_rows(self))
+
+    def to_html(self) -> str:
+        from ptekit.report.html import page
+
+        return page(self)
+
+    def _repr_html_(self) -> str:
+        """In a frame, so that the notebook and the page keep their styles and scripts apart."""
+        style = "width: 100%; height: 820px; border: 0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{escape(self.to_html())}"></iframe>'
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
