@@ -255,6 +255,7 @@ def test_the_public_names():
         "prepare_qat",
         "inspect",
         "profile",
+        "build",
     }
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ptekit.errors import CheckError, PtekitError
 
 if TYPE_CHECKING:
+    from ptekit.fleet.build import build
     from ptekit.inspection import inspect
     from ptekit.models.model import Model
     from ptekit.pipeline import export
@@ -27,6 +28,7 @@ __all__ = [
     "PtekitError",
     "Report",
     "Target",
+    "build",
     "check",
     "export",
     "inspect",
@@ -42,6 +44,7 @@ _HOMES = {
     "Program": "ptekit.program",
     "Report": "ptekit.report",
     "Target": "ptekit.targets.base",
+    "build": "ptekit.fleet.build",
     "check": "ptekit.recheck",
     "export": "ptekit.pipeline",
     "inspect": "ptekit.inspection",

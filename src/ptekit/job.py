@@ -27,6 +27,7 @@ from ptekit.repair.accuracy import make_accurate
 from ptekit.repair.prices import search_steps
 from ptekit.report import Report
 from ptekit.report.notes import export_notes
+from ptekit.reuse import reused
 from ptekit.rewrites import rewrite
 from ptekit.selection import Operations
 from ptekit.targets.base import Target
@@ -104,11 +105,9 @@ class Job:
         for name, method in captured.items():
             require_data(self.target, plan.precision, has_data=name in datasets or bool(method.precision))
         with progress.stage("Rewrite"):
-            methods = {
-                name: Method(x, rewrite(x.graph, plan.rewrites), datasets.get(name)) for name, x in captured.items()
-            }
-            if plan.precision in (Precision.INT8, Precision.A8W4) and not quantizer:
-                methods = {name: method.equalized() for name, method in methods.items()}
+            equalizes = plan.precision in (Precision.INT8, Precision.A8W4) and not quantizer
+            prepare = partial(_rewritten, captured, datasets, plan.rewrites, equalizes)
+            methods = reused(("rewrite", id(captured), plan.rewrites, equalizes), prepare)
             operations = Operations({name: method.rewritten for name, method in methods.items()})
             requested = operations.matching(self.keep_on_cpu, (x.graph for x in captured.values()))
             plan = plan.keeping_on_cpu(requested, "requested")
@@ -154,3 +153,10 @@ class Job:
             search=made.search,
             detail=made.detail,
         )
+
+
+def _rewritten(
+    captured: Mapping[str, Captured], datasets: Mapping[str, Dataset], rewrites: Sequence[str], equalizes: bool
+) -> dict[str, Method]:
+    methods = {name: Method(x, rewrite(x.graph, rewrites), datasets.get(name)) for name, x in captured.items()}
+    return {name: method.equalized() if equalizes else method for name, method in methods.items()}

@@ -33,6 +33,7 @@ from ptekit.quantize.linears import Choice, LinearQuantizer
 from ptekit.quantize.survey import Survey
 from ptekit.quantize.unrepresentable import unrepresentable
 from ptekit.report import Detail, SearchStep
+from ptekit.reuse import reused
 from ptekit.rewrites.decomposition import decompose
 from ptekit.runtime.kernels import has_kernel
 from ptekit.selection import Operations
@@ -241,12 +242,12 @@ class Maker:
         if name not in self._surveys:
             method = self.methods[name]
             is_classifier = bool(method.dataset and method.dataset.reader.classes)
-            self._surveys[name] = Survey(
-                method.rewritten,
-                self._samples(method),
-                is_classifier=is_classifier,
-                weight_bits=precision.weight_bits,
+            bits = precision.weight_bits
+            run = partial(
+                Survey, method.rewritten, self._samples(method), is_classifier=is_classifier, weight_bits=bits
             )
+            # It also keeps weights that are rounded to one back end's grid.
+            self._surveys[name] = reused(("survey", id(method), self.target.name, precision), run)
         return self._surveys[name]
 
     def _with_advice(self, error: WorkerError) -> WorkerError:

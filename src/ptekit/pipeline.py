@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ptekit.cache import Cache
 from ptekit.cache.key import export_key
-from ptekit.capture import capture_all
+from ptekit.capture import Captured, capture_all
 from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import UsageError
 from ptekit.files import PathLike
@@ -18,6 +19,7 @@ from ptekit.isolation import undisturbed_process
 from ptekit.job import Job
 from ptekit.language.spec import LEAST_CONTEXT
 from ptekit.models import ModelSource, load_methods
+from ptekit.models.model import Model
 from ptekit.models.shapes import parse_shapes
 from ptekit.plan import Plan
 from ptekit.precision import Precision
@@ -25,6 +27,7 @@ from ptekit.preflight import means_auto, require_data_early, settle
 from ptekit.program import GOLDEN_SUFFIX, Program
 from ptekit.progress import Progress
 from ptekit.quantize.training import QatModel
+from ptekit.reuse import reused
 from ptekit.targets.base import Target
 from ptekit.verify import device
 from ptekit.verify.gates import Criteria
@@ -113,19 +116,18 @@ def export(
     with undisturbed_process(verbose=verbose):
         with progress.stage("Load"):
             model = model.converted() if isinstance(model, QatModel) else model
-            sources = load_methods(
-                *(model, args, kwargs, dynamic_shapes, input_shapes),
-                weights=weights,
-                dynamic=target.has_dynamic_shapes,
-                generates=not quantizer and (named or target.precisions()[0]) in target.generates_in,
-                context=context or (replayed.context if replayed else None),
-            )
+            request: dict[str, Any] = {
+                "dynamic": target.has_dynamic_shapes,
+                "generates": not quantizer and (named or target.precisions()[0]) in target.generates_in,
+                "context": context or (replayed.context if replayed else None),
+            }
+            load = partial(load_methods, model, args, kwargs, dynamic_shapes, input_shapes, weights=weights, **request)
+            sources = reused(("sources", *request.values()), load)
         with progress.stage("Capture"):
-            captured = capture_all(sources, has_loops=target.has_loops)
-            for method in captured.values():
-                require_one_path(method)
+            captured = reused(("capture", id(sources), target.has_loops), partial(_capture, sources, target))
             job.first_plan(captured, quantizer, named)  # A stale plan is refused before the data is read.
-            datasets = open_all(data, captured, check_samples, text_columns, label_column)
+            read = partial(open_all, data, captured, check_samples, text_columns, label_column)
+            datasets = reused(("data", id(captured)), read)
         with progress.stage("Cache") if store else nullcontext():
             key = store and export_key(captured, datasets, target, job)
             known = store.program(key, captured) if store and key else None
@@ -138,3 +140,10 @@ def export(
     return replace(
         program, report=program.report.model_copy(update={"cached": bool(known), "seconds": dict(progress.seconds)})
     )
+
+
+def _capture(sources: Mapping[str, Model], target: Target) -> dict[str, Captured]:
+    captured = capture_all(sources, has_loops=target.has_loops)
+    for method in captured.values():
+        require_one_path(method)
+    return captured

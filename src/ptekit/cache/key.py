@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import hashlib
-import platform
-import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, fx
 
-import ptekit
 from ptekit.capture import Captured
 from ptekit.data import Dataset
+from ptekit.installation import installation
 from ptekit.preprocess import Recipe
 from ptekit.targets.base import Target
 from ptekit.tensors import raw_bytes
@@ -39,7 +36,7 @@ def export_key(
         digest.update(len(content).to_bytes(8))
         digest.update(content)
 
-    for part in (target, tools, options, *_installation()):
+    for part in (target, tools, options, *installation()):
         add(part)
     for name, captured in methods.items():
         for parts in (
@@ -51,13 +48,6 @@ def export_key(
             for part in parts:
                 add(part)
     return digest.hexdigest()
-
-
-def _installation() -> Iterator[Any]:
-    """The report speaks of this host. Our own source counts, since it may be a checkout."""
-    yield platform.node(), platform.machine(), sys.version
-    yield sorted({path.name for folder in sys.path for path in Path(folder).glob("*.dist-info")})
-    yield from (path.read_bytes() for path in sorted(Path(ptekit.__file__).parent.rglob("*.py")))
 
 
 def _description(captured: Captured) -> Iterator[Any]:

@@ -283,6 +283,29 @@ def check(
 
 
 @app.command()
+def build(
+    file: Annotated[Path, typer.Argument(help="The build file.")] = Path("ptekit.toml"),
+    jobs: Annotated[
+        int | None, typer.Option("--jobs", "-j", help="How many exports at once.  [default: by cores and memory]")
+    ] = None,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run them on this Ray cluster.")] = None,
+    as_json: Json = False,
+    verbose: Verbose = False,
+) -> None:
+    """Export models by targets by precisions, and skip what is already done."""
+    from ptekit.cli.build import manifest_rows
+    from ptekit.cli.output import Output
+
+    with Output(as_json=as_json, verbose=verbose) as out:
+        out.show("Building")
+        manifest = ptekit.build(
+            file, jobs=jobs, ray=ray, on_entry=lambda x: out.finish(f"{x.status} {x.name} ", x.seconds)
+        )
+        out.result(manifest.to_dict(), manifest_rows(manifest))
+    raise typer.Exit(1 if manifest.failures else 0)
+
+
+@app.command()
 def inspect(
     file: File,
     kernels: Annotated[

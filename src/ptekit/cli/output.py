@@ -63,7 +63,7 @@ class Output(Progress):
             self._live.start()
 
     def finish(self, stage: str, seconds: float) -> None:
-        self._console.print(f"{stage:<11}{seconds:.1f} s", style="dim")
+        self._console.print(printable(f"{stage:<11}{seconds:.1f} s"), style="dim")
 
     def stream(self, text: str) -> None:
         """Show part of a result as it comes. Beside a JSON document, that is progress."""

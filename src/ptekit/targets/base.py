@@ -65,6 +65,8 @@ class Target(ABC):
     """What `lower` imports, so that the worker can do it early."""
     is_accelerator: ClassVar[bool] = False
     """If so, a file in which nothing is delegated is refused: it would be the target's in name only."""
+    uses_a_gpu: ClassVar[bool] = False
+    """Whether its export is better on a machine that has one."""
     has_dynamic_shapes: ClassVar[bool] = True
     has_loops: ClassVar[bool] = False
     """Whether a graph may hold a loop. Otherwise a recurrent layer over a dynamic length is unrolled."""

@@ -43,8 +43,9 @@ _START_ELSEWHERE = (
 class WorkerError(PtekitError):
     """A call failed in the worker, crashed it or ran out of time."""
 
-    def __init__(self, message: str, *, is_fault: bool = False) -> None:
+    def __init__(self, message: str, *, is_fault: bool = False, was_killed: bool = False) -> None:
         super().__init__(message)
+        self.was_killed = was_killed
         self.is_fault = is_fault
         """Whether another library crashed or raised, as opposed to a refusal of ours or a lack of time."""
 
@@ -84,24 +85,31 @@ class Worker:
             Message.of((function, args)).send(self._socket)
 
     def call(
-        self, what: str, function: Callable[..., T], *args: Any, meanwhile: Callable[[], None] = lambda: None
+        self,
+        what: str,
+        function: Callable[..., T],
+        *args: Any,
+        meanwhile: Callable[[], None] = lambda: None,
+        limit: tuple[float, str] | None = None,
     ) -> T:
         """Return `function(*args)`. `what` names the work in an error, as in "lowering for xnnpack".
 
-        `meanwhile` runs here while the worker is busy, and so must not call it.
+        `meanwhile` runs here while the worker is busy, and so must not call it. `limit` has the seconds
+        that are allowed, and the name of the setting that gave them.
         """
         request = Message.of((function, args))
-        seconds = _time_limit()
+        seconds, setting = limit or (_time_limit(), TIME_LIMIT_VARIABLE)
         with self._lock:
             try:
                 value, failure = self._exchange(request, seconds, meanwhile)
             except TimeoutError:
                 self.stop()
-                advice = f"To allow more, set {TIME_LIMIT_VARIABLE} to a number of seconds."
+                advice = f"To allow more, set {setting} to a number of seconds."
                 raise WorkerError(f"{what} did not finish in {seconds:g} s. {advice}") from None
             except (OSError, EOFError, pickle.UnpicklingError):
                 message = f"{what} crashed ({self._cause_of_death()}).{self._last_words()}"
-                raise WorkerError(message, is_fault=self._process.returncode != -signal.SIGKILL) from None
+                was_killed = self._process.returncode == -signal.SIGKILL
+                raise WorkerError(message, is_fault=not was_killed, was_killed=was_killed) from None
             except BaseException:
                 self.stop()  # Its reply would be taken for the next call's.
                 raise

@@ -35,6 +35,7 @@ class Cuda(Target):
     backend_id = "CudaBackend"
     compiler_modules = ("ptekit.upstream.cuda.flow",)
     is_accelerator = True
+    uses_a_gpu = True
     has_methods = True
 
     @classmethod
