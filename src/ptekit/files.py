@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -78,6 +78,22 @@ def _restored_on_error(path: Path) -> Iterator[None]:
 
 def _temporary_name(path: Path) -> Path:
     return path.with_name(f".ptekit-{uuid.uuid4().hex}.tmp")
+
+
+def files_under(path: Path, suffixes: Container[str] | None = None) -> Iterator[Path]:
+    """List a folder at any depth, through links and without what is hidden. A file lists itself."""
+    visited = set()
+    yield from [path] if path.is_file() else ()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        is_new = os.path.realpath(folder) not in visited  # Links may form a loop.
+        visited.add(os.path.realpath(folder))
+        subfolders[:] = sorted(name for name in subfolders if is_new and _is_visible(name))
+        files = (Path(folder, name) for name in sorted(names) if is_new and _is_visible(name))
+        yield from (x for x in files if (x.is_file() if suffixes is None else x.suffix.lower() in suffixes))
+
+
+def _is_visible(name: str) -> bool:
+    return not name.startswith((".", "__MACOSX"))
 
 
 def read_bytes(path: PathLike) -> bytes:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from importlib.metadata import version
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 
 from ptekit import __version__
 from ptekit.binary import FORWARD, constant_names
-from ptekit.capture import Captured
 from ptekit.language.spec import Alphabet, Generation
 from ptekit.plan import Plan
 from ptekit.preprocess import ImageRecipe, Preprocess, ProcessorRecipe, TextRecipe
 from ptekit.schema import Schema
 from ptekit.signature import Signature
 from ptekit.tensors import pack
+
+if TYPE_CHECKING:  # Running a file needs none of the tracer, which takes seconds to import.
+    from ptekit.capture import Captured
 
 
 class Metadata(Schema):

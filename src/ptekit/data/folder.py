@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from ptekit.data.samples import SampleReader
 from ptekit.data.transcripts import transcripts
 from ptekit.errors import PtekitError, explained
+from ptekit.files import files_under
 from ptekit.preprocess import ProcessorRecipe, Recipe
 from ptekit.preprocess.media import SUFFIXES
 
@@ -22,7 +22,7 @@ def read(root: Path, reader: SampleReader) -> Iterator[tuple[Path, Any, str]]:
             f"{root} is a folder, but {reader.model.name} has no preprocessing for pictures or sound.\n"
             "  Pass a table for a text model or tensors in an .npz file, or give a ptekit.Model its preprocess."
         )
-    files = list(walk(root, SUFFIXES[medium]))
+    files = list(files_under(root, SUFFIXES[medium]))
     if not files:
         raise PtekitError(f"{root} holds no {medium} files ({', '.join(sorted(SUFFIXES[medium]))}).")
     if isinstance(preprocess, ProcessorRecipe) and medium == "audio" and reader.model.has_text_labels:
@@ -47,21 +47,6 @@ def _with_transcripts(
         if is_cut:
             reader.notes.append(f"Recordings of more than {seconds:g} s were cut, and their transcripts not used.")
         yield file, None if is_cut else said.get(file), str(file)
-
-
-def walk(root: Path, suffixes: frozenset[str]) -> Iterator[Path]:
-    visited = set()
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        is_new = os.path.realpath(folder) not in visited  # Links may form a loop.
-        visited.add(os.path.realpath(folder))
-        subfolders[:] = sorted(name for name in subfolders if is_new and _is_visible(name))
-        yield from (
-            Path(folder, n) for n in sorted(names) if is_new and _is_visible(n) and Path(n).suffix.lower() in suffixes
-        )
-
-
-def _is_visible(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX"))
 
 
 def _labels(folders: set[str], root: Path, reader: SampleReader) -> dict[str, Any]:

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ptekit.data import folder, table
+from ptekit.data import table
 from ptekit.data.batching import Piece
 from ptekit.data.samples import SampleReader
 from ptekit.errors import PtekitError, explained
+from ptekit.files import files_under
 from ptekit.language.spec import Generation
 from ptekit.language.text import tokenizer_of
 from ptekit.preprocess.text import whole_text
@@ -59,7 +60,7 @@ def _texts(path: Path, reader: SampleReader, text_columns: Sequence[str]) -> Ite
         rows = table.entries(path, text_columns, None, [])
         yield from (item if isinstance(item, str) else " ".join(item) for item, _, _ in rows)
         return
-    for file in folder.walk(path, _PLAIN) if path.is_dir() else [path]:
+    for file in files_under(path, _PLAIN):
         with explained(f"cannot read {file}", "Save it as UTF-8."), file.open(encoding="utf-8-sig") as stream:
             yield stream.read(MOST_CHARACTERS)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.errors import PtekitError, describe, explained
+from ptekit.files import files_under
 from ptekit.fleet.hosts import Host, Outcome
 from ptekit.fleet.orders import Order
-from ptekit.fleet.stamps import files_under
 from ptekit.installation import source_digest
 from ptekit.preflight import source_of
 from ptekit.targets import DEFAULT_TARGET, find_target

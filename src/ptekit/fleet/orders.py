@@ -150,7 +150,7 @@ def _orders(table: _Table, folder: Path, place: str) -> Iterator[Order]:
     if table.sdk_python and os.sep in table.sdk_python:
         own["sdk_python"] = _absolute(table.sdk_python, folder)
     try:
-        targets = [str(find_target(x)) for x in table.targets]
+        targets: list[str | None] = [str(find_target(x)) for x in table.targets]
         precisions = ["auto" if means_auto(x) else str(Precision.parse(x)) for x in table.precisions]
     except PtekitError as error:
         raise UsageError(f"{place}: {error}") from None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-import os
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from ptekit.files import files_under
 from ptekit.fleet.orders import Order
 from ptekit.installation import installation
 from ptekit.preflight import source_of
@@ -44,17 +43,6 @@ class Stamps:
         if source_of(order.model) == "hub" and "model" not in inputs:
             weights += (self._revision(order.model) or ("", 0))[1]
         return _BASE_BYTES + _WEIGHT_COPIES * weights
-
-
-def files_under(path: Path) -> Iterator[Path]:
-    """Links are followed, as the readers of data do."""
-    visited = set()
-    yield from [path] if path.is_file() else ()
-    for folder, subfolders, names in os.walk(path, followlinks=True):
-        is_new = os.path.realpath(folder) not in visited
-        visited.add(os.path.realpath(folder))
-        subfolders[:] = sorted(name for name in subfolders if is_new and not name.startswith("."))
-        yield from (file for name in sorted(names) if is_new and (file := Path(folder, name)).is_file())
 
 
 def _listing(path: Path) -> list[tuple[str, int, Any]]:
