@@ -139,6 +139,7 @@ class Job:
             size_bytes=None if self.dry_run and self.target.missing_sdk() else len(binary.pte),
             weights_bytes=None if binary.ptd is None else len(binary.ptd),
             planned_bytes=made.lowered.planned_bytes,
+            estimate=made.lowered.estimate,
             inputs=tuple(
                 str(spec) if list(captured) == [FORWARD] else f"{name}({spec})"
                 for name, x in captured.items()

@@ -10,6 +10,7 @@ import torch
 
 from ptekit.binary import Binary
 from ptekit.errors import PtekitError, UnlowerableError, explained
+from ptekit.estimate import Estimate
 from ptekit.integer_io import IntegerIo
 from ptekit.lowering.compiler import Archives, DebugHandles, compile_archives, try_archives
 from ptekit.lowering.listing import Listing
@@ -37,6 +38,7 @@ class Lowered:
     planned_bytes: int | None = None
     partitions: Mapping[int, int | None] = field(default_factory=dict)
     debug_handles: DebugHandles = field(default_factory=dict)
+    estimate: Estimate | None = None
 
 
 def serialize(graphs: Mapping[str, Graph], target: Target, options: LowerOptions) -> Archives:
@@ -72,7 +74,7 @@ def lower(
     binary = replace(compiled.binary, receipt=(compiled.ticket, compiled.binary.pte))
     return Lowered(
         *(binary, delegation, compiled.companions, compiled.notes, compiled.doubtful, compiled.planned_bytes),
-        *(compiled.partitions, compiled.debug_handles),
+        *(compiled.partitions, compiled.debug_handles, compiled.estimate),
     )
 
 

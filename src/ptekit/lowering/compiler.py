@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from ptekit import attention  # noqa: F401  It defines operators that a graph may hold.
 from ptekit.binary import Binary
 from ptekit.errors import explained
+from ptekit.estimate import Estimate
 from ptekit.formats.etrecord import ETRECORD_SUFFIX, Handles, by_instruction
 from ptekit.nodes import operator_name, origin
 from ptekit.runtime import latest
@@ -45,6 +46,7 @@ class Compiled:
     ticket: str
     partitions: dict[int, int | None]
     debug_handles: DebugHandles
+    estimate: Estimate | None
 
 
 def compile_archives(archives: Archives, target: Target, options: LowerOptions) -> Compiled:
@@ -78,7 +80,10 @@ def _compile(programs: Mapping[str, ExportedProgram], target: Target, options: L
     binary, planned = Binary(program.buffer, weights_file(program)), sum(sum(x.non_const_buffer_sizes) for x in plans)
     handles = {name: (by_instruction(program.debug_handle_map[name]), origins[name]) for name in programs}
     ticket = latest.keep(binary, lowering.stand_in)
-    return Compiled(binary, places, kernels, companions, lowering.notes, doubtful, planned, ticket, partitions, handles)
+    return Compiled(
+        *(binary, places, kernels, companions, lowering.notes, doubtful, planned, ticket, partitions, handles),
+        lowering.estimate,
+    )
 
 
 def try_archives(archives: Archives, target: Target, options: LowerOptions) -> None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
+from ptekit.estimate import Estimate
 from ptekit.evidence import Evidence
 from ptekit.integer_io import IntegerIo
 from ptekit.plan import Plan
@@ -176,6 +177,7 @@ class Report(Schema):
     """The size of the .ptd, if the weights have a file of their own."""
     planned_bytes: int | None = None
     """The memory for activations and state that the runtime sets aside. Delegates have their own beside it."""
+    estimate: Estimate | None = None
     inputs: tuple[str, ...]
     quantized_io: IntegerIo | None = None
     delegation: Delegation | None

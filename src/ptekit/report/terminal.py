@@ -53,6 +53,9 @@ def report_rows(report: Report, file: str | None = None, companions: Sequence[st
     yield from _delegation_rows(report.delegation)
     if report.planned_bytes is not None:
         yield "Memory", f"{size_text(report.planned_bytes)} planned, beside the weights and what delegates allocate"
+    if own := report.estimate:
+        figures = f"{own.cycles:,} cycles, {own.ms:g} ms and {size_text(own.sram_bytes)} of SRAM"
+        yield "Estimate", f"{figures} for what is delegated, by {own.by} ({own.assuming})"
     yield from check_rows(report.check)
     yield from (("Note", note) for note in report.notes)
     if report.cached:

@@ -9,14 +9,16 @@ from ptekit.errors import PtekitError, UsageError, did_you_mean, explained
 from ptekit.precision import Precision
 from ptekit.targets.base import Target
 from ptekit.targets.cuda import Cuda
+from ptekit.targets.ethos_u import EthosU
 from ptekit.targets.neuropilot import Neuropilot
 from ptekit.targets.neutron import Neutron
+from ptekit.targets.openvino import Openvino
 from ptekit.targets.portable import Portable
 from ptekit.targets.qnn import Qnn
 from ptekit.targets.xnnpack import Xnnpack
 
 DEFAULT_TARGET = Xnnpack.name
-_BUILT_IN: tuple[type[Target], ...] = (Xnnpack, Portable, Cuda, Qnn, Neutron, Neuropilot)
+_BUILT_IN: tuple[type[Target], ...] = (Xnnpack, Portable, Cuda, Qnn, Neutron, Neuropilot, EthosU, Openvino)
 
 
 def target_kinds() -> dict[str, type[Target]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ptekit.binary import FORWARD
+from ptekit.estimate import Estimate
 from ptekit.integer_io import IntegerIo
 from ptekit.precision import Precision
 
@@ -75,6 +76,7 @@ class Lowering:
     """What went into the vendor's compiler, by file suffix."""
     notes: tuple[str, ...] = ()
     """What the report should say."""
+    estimate: Estimate | None = None
     keeps_alive: object = None
     """What `edge` needs until it is emitted."""
 

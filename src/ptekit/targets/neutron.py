@@ -98,11 +98,12 @@ def _finish(edge: EdgeProgramManager) -> Lowering:
     )
     from executorch.exir.lowered_backend_module import get_lowered_backend_modules
 
-    from ptekit.runtime.litert import with_partitions_on_litert
+    from ptekit.runtime.litert import OnLitert
+    from ptekit.runtime.stand_in import with_partitions_replaced
     from ptekit.upstream.neutron import intermediate_of, refusal
 
     edge = edge.transform(NeutronEdgePassManager([RemoveAdditionalQDQClustersPass()]))
     partitions = get_lowered_backend_modules(edge.exported_program().graph_module)
     models = {f".delegate{index}.tflite": intermediate_of(part).model for index, part in enumerate(partitions)}
-    stand_in = with_partitions_on_litert(edge.exported_program(), intermediate_of)
+    stand_in = with_partitions_replaced(edge.exported_program(), lambda part: OnLitert(intermediate_of(part)))
     return Lowering(edge, refusal, stand_in=stand_in, intermediates=models)

@@ -1,0 +1,56 @@
+"""Intel's OpenVINO, on this host's CPU."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from ptekit.precision import Precision
+from ptekit.targets.base import AFTER_ATTENTION, COMMON_REWRITES, Target
+from ptekit.targets.flow import Flow, LowerOptions
+
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+    from torchao.quantization.pt2e.quantizer import Quantizer
+
+
+class Openvino(Target):
+    name = "openvino"
+    summary = "Intel CPUs"
+    tested = "on an x86-64 CPU; never on Intel's GPUs or NPUs"
+    backend_id = "OpenvinoBackend"
+    folds_quantize = False
+    float_cost = 2.5
+
+    def precisions(self) -> Sequence[Precision]:
+        return Precision.FP32, Precision.INT8
+
+    def missing_tools(self) -> str | None:
+        if not (find_spec("openvino") and find_spec("nncf")):
+            return "OpenVINO and NNCF are not installed. Run: pip install 'openvino<2027' nncf (the extra 'openvino')."
+        return None
+
+    def tools(self) -> str | None:
+        """It compiles for the CPU that it finds."""
+        return platform.node()
+
+    def rewrites(self, precision: Precision) -> Sequence[str]:
+        return (*COMMON_REWRITES, "plain_attention", *AFTER_ATTENTION)
+
+    def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
+        from ptekit.upstream.openvino import sound_quantizer
+
+        return sound_quantizer()
+
+    @contextmanager
+    def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
+        from executorch.exir import EdgeCompileConfig
+        from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+        from ptekit.upstream.openvino import SelectivePartitioner
+
+        partitioner = SelectivePartitioner(options.merged_specs([CompileSpec("device", b"CPU")]))
+        yield Flow(program, partitioner, partitioner.withhold, edge_config=EdgeCompileConfig(_check_ir_validity=False))
