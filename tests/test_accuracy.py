@@ -120,13 +120,17 @@ def pictures():
     return list(torch.randn(12, 1, 3, 8, 8))
 
 
-@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neuropilot:mt6991", "neutron:imxrt700"))
+@pytest.mark.parametrize(
+    "target", on("xnnpack", "qnn:SM8650", "neuropilot:mt6991", "neutron:imxrt700", "ethos-u:u55-128", "openvino")
+)
 def test_the_search_widens_the_layers_at_fault_and_no_others(target, pictures):
     options = {"target": target, "precision": "int8", "data": pictures, "dry_run": True}
     report = ptekit.export(module := Outlier(), (pictures[0],), **options).report
     moved = {kept.module for kept in (*report.plan.widen, *report.plan.keep_float)}
-    assert report.check.passed and "first" in moved and "tail" not in moved
-    assert bool(report.plan.widen) != target.startswith("neutron") and "For accuracy" in " ".join(report.notes)
+    at_fault = "second" if target == "openvino" else "first"  # There a layer rounds its input, and not its output.
+    assert report.check.passed and at_fault in moved and "tail" not in moved
+    assert bool(report.plan.widen) != target.startswith(("neutron", "openvino"))
+    assert "For accuracy" in " ".join(report.notes)
     if target == "xnnpack":
         narrow = report.plan.model_copy(update={"widen": (), "keep_float": ()})
         assert not ptekit.export(module, (pictures[0],), plan=narrow, **options).report.check.passed

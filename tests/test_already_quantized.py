@@ -70,7 +70,9 @@ def test_a_model_that_is_only_prepared_is_refused():
         ptekit.export(prepared(mlp(), x := torch.randn(2, 16)), (x,))
 
 
-@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700", "neuropilot:mt6991"))
+@pytest.mark.parametrize(
+    "target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700", "neuropilot:mt6991", "ethos-u:u55-128", "openvino")
+)
 def test_training_with_the_targets_own_quantizer(target):
     model, images = convnet(), torch.randn(32, 3, 8, 8) + torch.randn(32, 3, 1, 1)
     before, labels = copy.deepcopy(model.state_dict()), images.mean((2, 3)).argmax(1)
@@ -88,7 +90,7 @@ def test_training_with_the_targets_own_quantizer(target):
     assert (report.target, report.precision, report.check.passed) == (target, "int8", True)
     assert report.inputs == ("input: float32[1, 3, 8, 8]",)
     assert report.delegation is None or report.delegation.cpu_work < 0.1
-    if not report.dry_run:
+    if report.evidence.is_of_the_file:
         assert sqnr_db(student(images[:1]), ptekit.load(program)(images[:1])) > 25
 
 

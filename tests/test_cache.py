@@ -75,7 +75,7 @@ def test_any_change_misses():
     ]
     assert not any(export(**change).report.cached for change in changes)
     assert all(export(**change).report.cached for change in changes)
-    with patch("ptekit.cache.key._installation", return_value=["another torch"]):
+    with patch("ptekit.cache.key.installation", return_value=["another torch"]):
         assert not export().report.cached
 
 

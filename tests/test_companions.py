@@ -62,7 +62,7 @@ def test_quantized_io_on_the_stock_runtime(tmp_path, bare, keep):
     assert ptekit.check(path).passed and ptekit.check(path, model, (x,), data=data, precision="int8").passed
 
 
-@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700"))
+@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700", "ethos-u:u55-128"))
 def test_quantized_io_with_several_ends(target):
     model = Function(lambda x, y, a, b, c: (a(x) + b(y), c(x).relu()), **{name: nn.Linear(8, 8) for name in "abc"})
     data = [(torch.randn(2, 8), 3 * torch.randn(2, 8)) for _ in range(16)]

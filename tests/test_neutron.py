@@ -101,7 +101,7 @@ def test_with_an_sdk_the_file_is_written_and_a_crash_is_bisected(cli, tmp_path):
     for index in range(2):
         compiled = (tmp_path / f"build.delegate{index}.bin").read_bytes()
         assert b"test double:sram" in compiled and is_in_flatbuffer(pte, compiled)
-    with pytest.raises(ptekit.PtekitError, match="runs only on a neutron chip"):
+    with pytest.raises(ptekit.PtekitError, match="runs only on a chip"):
         ptekit.load(pte)
 
 

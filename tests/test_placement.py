@@ -81,7 +81,7 @@ def test_an_exported_program_keeps_its_module_paths():
     assert select("blocks.*.0", model=program.module()) == ["blocks.0.0", "blocks.1.0"]
 
 
-@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700"))
+@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700", "ethos-u:u55-128", "openvino"))
 def test_kept_operations_run_on_the_cpu_in_float_and_the_plan_replays(target):
     model, data = Net(), list(torch.randn(8, 1, 3, 8, 8))
     options = {"precision": "int8", "data": data, "dry_run": True}

@@ -53,7 +53,7 @@ def test_fp16(target):
         edge.partition().to_executorch().serialize().run_method_and_compare_outputs()
 
 
-@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700"))
+@pytest.mark.parametrize("target", on("xnnpack", "qnn:SM8650", "neutron:imxrt700", "ethos-u:u55-128", "openvino"))
 @pytest.mark.parametrize("is_in_two_steps", [False, True])
 def test_int8(target, is_in_two_steps):
     tester = Tester(convnet(), IMAGE, target=target).quantize().check(["quantized_decomposed"]).export()

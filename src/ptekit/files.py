@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -94,6 +94,11 @@ def files_under(path: Path, suffixes: Container[str] | None = None) -> Iterator[
 
 def _is_visible(name: str) -> bool:
     return not name.startswith((".", "__MACOSX"))
+
+
+def named_files(values: Iterable[object]) -> list[Path]:
+    """Pick out the compile specs that name a file, such as a board's description."""
+    return [Path(x) for x in values if isinstance(x, str) and os.path.isfile(x)]
 
 
 def read_bytes(path: PathLike) -> bytes:

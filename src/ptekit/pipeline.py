@@ -13,7 +13,7 @@ from ptekit.cache.key import export_key
 from ptekit.capture import Captured, capture_all
 from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import UsageError
-from ptekit.files import PathLike
+from ptekit.files import PathLike, named_files, read_bytes
 from ptekit.formats.bundle import BUNDLE_SUFFIX
 from ptekit.isolation import undisturbed_process
 from ptekit.job import Job
@@ -92,6 +92,8 @@ def export(
     if context is not None and context < LEAST_CONTEXT:
         raise UsageError(f"--context is {context}. Give at least {LEAST_CONTEXT} tokens.")
     target, named, replayed = settle(target, precision, plan, sdk_python=sdk_python, dry_run=dry_run)
+    if quantized_io and not target.has_integer_io:
+        raise UsageError(f"{target} takes and returns floats. Leave out --quantized-io.")
     require_data_early(model, target, named, has_data=data is not None)
     require_readable(data)
     job = Job(
@@ -129,7 +131,8 @@ def export(
             read = partial(open_all, data, captured, check_samples, text_columns, label_column)
             datasets = reused(("data", id(captured)), read)
         with progress.stage("Cache") if store else nullcontext():
-            key = store and export_key(captured, datasets, target, job)
+            named_in_specs = named_files(compile_specs.values() if isinstance(compile_specs, Mapping) else ())
+            key = store and export_key(captured, datasets, target, (job, list(map(read_bytes, named_in_specs))))
             known = store.program(key, captured) if store and key else None
         program = known or job.run(captured, datasets, quantizer, progress)
         if store and key and not known:

@@ -151,7 +151,7 @@ def _orders(table: _Table, folder: Path, place: str) -> Iterator[Order]:
         own["sdk_python"] = _absolute(table.sdk_python, folder)
     try:
         targets: list[str | None] = [str(find_target(x)) for x in table.targets]
-        precisions = ["auto" if means_auto(x) else str(Precision.parse(x)) for x in table.precisions]
+        precisions: list[str | None] = ["auto" if means_auto(x) else str(Precision.parse(x)) for x in table.precisions]
     except PtekitError as error:
         raise UsageError(f"{place}: {error}") from None
     for model, target, precision in product(table.models, targets or [None], precisions or [None]):

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ptekit.files import files_under
+from ptekit.files import files_under, named_files
 from ptekit.fleet.orders import Order
 from ptekit.installation import installation
 from ptekit.preflight import source_of
@@ -34,7 +34,8 @@ class Stamps:
         if source == "factory" or revision is None or order.options.sdk_python or not order.options.cache:
             return None
         parts = order.model_dump_json(exclude={"time_limit"}), self._installation, revision, tools
-        return hashlib.sha256(repr((parts, [self._listing(path) for path in inputs.values()])).encode()).hexdigest()
+        read = (*inputs.values(), *named_files(order.options.compile_specs.values()))
+        return hashlib.sha256(repr((parts, [self._listing(path) for path in read])).encode()).hexdigest()
 
     def memory(self, order: Order) -> int:
         inputs = order.inputs()

@@ -1,4 +1,4 @@
-"""Run a lowered program that needs a chip: each partition on whatever runs its intermediate, and the rest in PyTorch."""
+"""Run a lowered program that needs a chip: each partition as its intermediate, and the rest in PyTorch."""
 
 from __future__ import annotations
 

@@ -68,6 +68,7 @@ class Target(ABC):
     uses_a_gpu: ClassVar[bool] = False
     """Whether its export is better on a machine that has one."""
     has_dynamic_shapes: ClassVar[bool] = True
+    has_integer_io: ClassVar[bool] = True
     has_loops: ClassVar[bool] = False
     """Whether a graph may hold a loop. Otherwise a recurrent layer over a dynamic length is unrolled."""
     has_methods: ClassVar[bool] = False
@@ -191,7 +192,7 @@ class Target(ABC):
     def binary(self, pte: bytes, origin: str, find_weights: FindWeights) -> Binary:
         """Gather what a saved program needs in order to run, or refuse it if it cannot run on this host."""
         if not self.evidence().is_of_the_file:
-            raise PtekitError(f"{origin} runs only on a {self} chip, and nothing on this host emulates one.")
+            raise PtekitError(f"{origin} runs only on a chip ({self}), and nothing on this host emulates one.")
         return Binary(pte)
 
     def open(self, binary: Binary, method: str) -> Forward:

@@ -5,13 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from unittest.mock import patch
 
 from torch import fx
-
-if TYPE_CHECKING:
-    from torchao.quantization.pt2e.quantizer import Quantizer
 
 _TELEMETRY = "openvino_telemetry"
 
@@ -41,17 +38,14 @@ class SelectivePartitioner(_stock.OpenvinoPartitioner):  # type: ignore[misc,nam
         self._withheld.update(nodes)
 
     def partition(self, exported_program: Any) -> Any:
-        withheld = self._withheld
+        withheld, support = self._withheld, _stock.partitioner.OpenvinoOperatorsSupport
 
-        class Support(_stock.partitioner.OpenvinoOperatorsSupport):  # type: ignore[misc,name-defined]
+        class Support(support):  # type: ignore[misc,valid-type]
+            # OpenVINO converts it, but its list of operators leaves it out. Every masked attention has one.
+            extended_support_dict = {**support.extended_support_dict, "torch.ops.aten.logical_or.default": None}  # noqa: RUF012
+
             def is_node_supported(self, submodules: Any, node: fx.Node) -> bool:
                 return node not in withheld and super().is_node_supported(submodules, node)
 
         with patch.object(_stock.partitioner, "OpenvinoOperatorsSupport", Support):
             return super().partition(exported_program)
-
-
-def sound_quantizer() -> Quantizer:
-    from executorch.backends.openvino.quantizer import OpenVINOQuantizer, QuantizationMode
-
-    return OpenVINOQuantizer(mode=QuantizationMode.INT8_MIXED)

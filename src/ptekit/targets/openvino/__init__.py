@@ -22,6 +22,8 @@ class Openvino(Target):
     summary = "Intel CPUs"
     tested = "on an x86-64 CPU; never on Intel's GPUs or NPUs"
     backend_id = "OpenvinoBackend"
+    compiler_modules = ("ptekit.upstream.openvino",)
+    has_integer_io = False
     folds_quantize = False
     float_cost = 2.5
 
@@ -41,9 +43,9 @@ class Openvino(Target):
         return (*COMMON_REWRITES, "plain_attention", *AFTER_ATTENTION)
 
     def quantizer(self, precision: Precision, *, training: bool = False) -> Quantizer:
-        from ptekit.upstream.openvino import sound_quantizer
+        from ptekit.targets.openvino.quantizer import LayerQuantizer
 
-        return sound_quantizer()
+        return LayerQuantizer(training=training)
 
     @contextmanager
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
