@@ -93,9 +93,10 @@ def test_exports_of_one_model_share_its_capture_and_calibration(monkeypatch):
     stock = survey.Survey.__init__
     monkeypatch.setattr(survey.Survey, "__init__", lambda *args, **kwargs: runs.append(1) or stock(*args, **kwargs))
     with reusing({}):
-        first, second = (ptekit.export(module, (data[0],), precision="int8", data=data, bare=x) for x in (False, True))
-    alone = ptekit.export(module, (data[0],), precision="int8", data=data, bare=True)
-    assert len(runs) == 2 and second.buffer == alone.buffer != first.buffer
+        ptekit.export(module, (data[0],), target="neuropilot:mt6991", precision="int8", data=data, dry_run=True)
+        shared = ptekit.export(module, (data[0],), precision="int8", data=data)
+    alone = ptekit.export(module, (data[0],), precision="int8", data=data)
+    assert len(runs) == 2 and shared.buffer == alone.buffer
 
 
 def test_failures_stop_nothing_and_a_rerun_does_only_what_is_missing(project, cli):

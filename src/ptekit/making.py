@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured
+from ptekit.capture.digests import graph_digest
 from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.errors import NothingToQuantizeError, UnlowerableError
@@ -246,8 +247,8 @@ class Maker:
             run = partial(
                 Survey, method.rewritten, self._samples(method), is_classifier=is_classifier, weight_bits=bits
             )
-            # It also keeps weights that are rounded to one back end's grid.
-            self._surveys[name] = reused(("survey", id(method), self.target.name, precision), run)
+            # Two targets' rewrites often give the same graph.
+            self._surveys[name] = reused(lambda: ("survey", name, graph_digest(method.rewritten), bits), run)
         return self._surveys[name]
 
     def _with_advice(self, error: WorkerError) -> WorkerError:

@@ -22,10 +22,18 @@ def reusing(kept: dict[Hashable, Any]) -> Iterator[None]:
         _kept.reset(token)
 
 
-def reused(key: Hashable, make: Callable[[], T]) -> T:
-    """Outside a build, this only calls `make`. A key may hold the identity of a value that is itself reused."""
+def is_reusing() -> bool:
+    return _kept.get() is not None
+
+
+def reused(key: Hashable | Callable[[], Hashable], make: Callable[[], T]) -> T:
+    """Outside a build, this only calls `make`. A key may hold the identity of a value that is itself reused.
+
+    One that takes work to find is given as a function.
+    """
     if (kept := _kept.get()) is None:
         return make()
+    key = key() if callable(key) else key
     if key not in kept:
         kept[key] = make()
     return kept[key]  # type: ignore[no-any-return]

@@ -39,8 +39,8 @@ class LayerMoments:
     importance: Any = 0
     """The squared gradients of each output channel."""
     covariance: Covariance = field(default_factory=Covariance)
-    compensated: dict[int, Tensor] = field(default_factory=dict)
-    """The weight as it was rounded by that covariance, which is slow to repeat, by the number of levels."""
+    compensated: dict[tuple[int, float], Tensor] = field(default_factory=dict)
+    """The weight as it was rounded by that covariance, which is slow to repeat, for each grid."""
 
 
 class Survey:

@@ -124,12 +124,13 @@ def _compensate(
     covariances = moments.covariance.matrices()
     if covariances is None or covariances.shape[1] != weight[0].numel():
         return 1.0
-    if levels not in moments.compensated:
+    grid = levels, float(error.double().square().sum())  # The plain rounding's error tells one grid from another.
+    if grid not in moments.compensated:
         try:
-            moments.compensated[levels] = compensated(weight, covariances, to_grid)
+            moments.compensated[grid] = compensated(weight, covariances, to_grid)
         except torch.linalg.LinAlgError:  # The data has NaN or infinity.
             return 1.0
-    error.copy_(to_grid(moments.compensated[levels]) - weight)
+    error.copy_(to_grid(moments.compensated[grid]) - weight)
     weight.add_(error)
     rows = error.reshape(len(covariances), -1, covariances.shape[1])
     apart = (rows.square() * covariances.diagonal(dim1=1, dim2=2).unsqueeze(1)).sum()

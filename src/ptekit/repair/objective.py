@@ -20,7 +20,7 @@ from ptekit.verify.accuracy import Scoreboard, probabilities
 from ptekit.verify.compare import Meter, Trial, lost_channels
 from ptekit.verify.gates import CHANNEL_ALLOWANCE_DB, MOST_LOST_SHARE, Criteria
 from ptekit.verify.noise import still_graph
-from ptekit.verify.simulation import simulator
+from ptekit.verify.simulation import simulating
 
 MOST_SAMPLES = 96
 _MOST_BYTES = 1 << 28
@@ -51,7 +51,7 @@ class Objective:
         """Give the loss over what is aimed at, so that 1 just passes."""
         graph = self._maker.graph(plan, self._name)
         board, trials = Scoreboard(self._method.captured, self._classes, Evidence.SIMULATED), []
-        with running(simulator(still_graph(graph), self._precision, self._target)) as run:
+        with simulating(still_graph(graph), self._precision, self._target) as run:
             for sample, expected in self._cases:
                 trials.append(Trial("", sample.inputs, expected, run(sample.inputs)))
                 board.add(sample, expected, trials[-1].actual)

@@ -14,7 +14,7 @@ from ptekit.isolation import Runner, running
 from ptekit.tensors import Tensors
 from ptekit.verify.noise import draws_noise, still_graph, still_reference
 from ptekit.verify.probes import probes, stand_ins_for_data
-from ptekit.verify.simulation import simulator
+from ptekit.verify.simulation import simulating
 from ptekit.verify.subject import Subject
 
 _FRESH_INPUTS = 3
@@ -57,7 +57,7 @@ class References:
             # Here eager is the simulation, and the yardstick needs a float model in its place.
             graph = without_rounding(graph or subject.captured.graph)
         assert graph is not None
-        return self._stack.enter_context(running(simulator(graph, subject.precision, subject.target)))
+        return self._stack.enter_context(simulating(graph, subject.precision, subject.target))
 
     def simulate(self, case: Case) -> Case:
         if not (case.wants_simulation and self.has_simulation):

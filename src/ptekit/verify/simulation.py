@@ -2,22 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
+from ptekit.capture.digests import digest, graph_digest
 from ptekit.capture.graph import Graph
+from ptekit.isolation import Runner, running
 from ptekit.nodes import is_conversion, is_dequantize, is_layer, operator_name
 from ptekit.precision import Precision
+from ptekit.reuse import is_reusing, reused
 from ptekit.rewrites.editing import add_call, constant_value
 from ptekit.rewrites.sizes import fixed_ranks
 from ptekit.targets.base import Target
+from ptekit.tensors import Tensors
 
 _PRODUCTS = ("aten::mm", "aten::bmm", "aten::matmul", "aten::addmm", "aten::baddbmm", "aten::einsum")
 _TF32_BITS = -(1 << 13)
+_MOST_KEPT_BYTES = 1 << 16
+
+
+@contextmanager
+def simulating(graph: Graph, precision: Precision, target: Target) -> Iterator[Runner]:
+    """For a graph whose noise is held still. In a build, one back end's chips often ask for the same results."""
+    with running(simulator(graph, precision, target)) as run:
+        if graph.state or not is_reusing():
+            yield run
+            return
+        known: dict[str, Tensors] = reused(("simulated", graph_digest(graph), precision, target.name), dict)
+
+        def run_once(inputs: Tensors) -> Tensors:
+            outputs = known.get(key := digest(inputs)) or run(inputs)
+            if sum(x.nbytes for x in outputs) <= _MOST_KEPT_BYTES:
+                known[key] = outputs
+            return outputs
+
+        yield run_once
 
 
 def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
