@@ -19,7 +19,9 @@ def timed(label, commands):
         start = time.perf_counter()
         for command in commands:
             line = [sys.executable, "-m", "ptekit", *map(str, command)]
-            subprocess.run(line, env=os.environ | {"PTEKIT_CACHE": cache}, check=True, capture_output=True)
+            done = subprocess.run(line, env=os.environ | {"PTEKIT_CACHE": cache}, capture_output=True, text=True)
+            if done.returncode:
+                sys.exit(done.stdout + done.stderr)
         seconds = time.perf_counter() - start
     print(f"{label}: {seconds:.0f} s", flush=True)
     return seconds

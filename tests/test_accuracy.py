@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Function, captured, on, on_stock_runtime, sqnr_db
+from support import Function, captured, on, on_stock_runtime, sqnr_db, without_repair
 from torch import nn
 from torch.nn import functional as F
 
@@ -276,3 +276,15 @@ def test_auto_takes_the_fastest_precision_that_passes(module, shape, options, ch
     report = ptekit.export(module, (torch.randn(shape),), precision="auto", **options).report
     assert report.precision == report.plan.precision == chosen
     assert any("tried first" in note for note in report.notes) == ("min_sqnr" in options)
+
+
+def test_convolutions_that_read_one_tensor_each_round_it_as_stock_still_does_not(monkeypatch):
+    layers = {"stem": nn.Conv2d(3, 8, 3), "a": nn.Conv2d(8, 8, 1), "b": nn.Conv2d(8, 8, 1, stride=2)}
+    model = Function(lambda x, stem, a, b: (a(y := stem(x).sigmoid()).tanh(), b(y).tanh()), **layers)
+    options = {"precision": "int8-dynamic", "dry_run": True}
+    with without_repair():
+        report = ptekit.export(model, (x := torch.randn(1, 3, 12, 12),), **options).report
+        assert report.check.passed and report.delegation.partitions == 1
+        monkeypatch.setattr("ptekit.quantize.round_for_each_convolution", lambda graph: None)
+        stock = ptekit.export(model, (x,), **options).report
+    assert not stock.check.passed or stock.delegation.partitions > 1

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
+import re
 import shutil
+import stat
 import tempfile
 import uuid
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from ptekit import limits
 from ptekit.errors import PtekitError
 
 PathLike = str | os.PathLike[str]
+
+_TEMPORARY_NAME = re.compile(r"\.ptekit-[0-9a-f]{32}\.tmp")
 
 
 def output_path(where: PathLike, name: str) -> Path:
@@ -34,12 +40,15 @@ def require_writable(path: Path) -> None:
 def write_together(contents: Mapping[Path, bytes]) -> None:
     """Write every file in full under a temporary name, and only then rename them, in order: all of them, or none."""
     drafts: dict[Path, Path] = {}
+    turns = ExitStack()
     try:
+        for path in sorted({own.resolve().parent for own in contents}):
+            path.mkdir(parents=True, exist_ok=True)
+            turns.enter_context(_sole_writer(path))
         for path, content in contents.items():
             final = path.resolve()
             if final.exists() and not final.is_file():
                 raise PtekitError(f"cannot write {path}: it exists and is not a file. Choose another name.")
-            final.parent.mkdir(parents=True, exist_ok=True)
             drafts[final] = _temporary_name(final)
             with drafts[final].open("xb") as file:
                 if final.exists():
@@ -54,8 +63,21 @@ def write_together(contents: Mapping[Path, bytes]) -> None:
     except OSError as error:
         raise PtekitError(f"cannot write {path}: {error.strerror}.") from error
     finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
+        with turns:
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def _sole_writer(folder: Path) -> Iterator[None]:
+    """Two exports to one path must not mix their files. Any draft that is there meanwhile is a killed writer's."""
+    with ExitStack() as stack:
+        with suppress(OSError):  # Some network file systems have no locks.
+            stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
+            fcntl.flock(handle, fcntl.LOCK_EX)
+            for name in filter(_TEMPORARY_NAME.fullmatch, os.listdir(folder)):
+                (folder / name).unlink()
+        yield
 
 
 @contextmanager
@@ -85,6 +107,8 @@ def files_under(path: Path, suffixes: Container[str] | None = None) -> Iterator[
     visited = set()
     yield from [path] if path.is_file() else ()
     for folder, subfolders, names in os.walk(path, followlinks=True):
+        depth = len(Path(folder).relative_to(path).parts)
+        limits.require_within(depth, limits.FOLDER_DEPTH, "levels of folders", path, "Name one further in.")
         is_new = os.path.realpath(folder) not in visited  # Links may form a loop.
         visited.add(os.path.realpath(folder))
         subfolders[:] = sorted(name for name in subfolders if is_new and _is_visible(name))
@@ -101,8 +125,12 @@ def named_files(values: Iterable[object]) -> list[Path]:
     return [Path(x) for x in values if isinstance(x, str) and os.path.isfile(x)]
 
 
-def read_bytes(path: PathLike) -> bytes:
+def read_bytes(path: PathLike, most: int = limits.PROGRAM_BYTES) -> bytes:
     try:
-        return Path(path).expanduser().read_bytes()
+        status = (file := Path(path).expanduser()).stat()
+        if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+            raise PtekitError(f"{path} is a device. Name a file.")
+        limits.require_within(status.st_size, most, "bytes", path, "Check that it is the right file.")
+        return file.read_bytes()
     except OSError as error:
         raise PtekitError(f"cannot read {path}: {error.strerror}.") from error

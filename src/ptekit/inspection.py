@@ -93,7 +93,7 @@ def mapped(file: PathLike) -> Any:
 def describe(file: PteFile, origin: str) -> Inspection:
     with reading(origin):
         real = [x for x in file.methods if x.input_count or any(x.instructions)]
-        constants = {x.name: x.outputs for x in file.methods if x not in real}
+        constants = {x.name: x.outputs for x in file.methods if not (x.input_count or any(x.instructions))}
         ours = {
             name: _bytes(*constants.pop(name)) for x in real for name in constant_names(x.name) if name in constants
         }

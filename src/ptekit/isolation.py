@@ -23,6 +23,7 @@ from torch import nn
 
 from ptekit.python_state import is_helper, kept_values
 from ptekit.tensors import Tensors, fresh_copies
+from ptekit.upstream.wrappers import run_plainly
 
 Runner = Callable[[Tensors], Tensors]
 
@@ -110,6 +111,7 @@ def borrowed(module: nn.Module, *, copy_weights: bool = False) -> Iterator[nn.Mo
     try:
         for part, attributes in originals:
             vars(part).update({name: _private_copy(x, clones, storages) for name, x in attributes.items()})
+            run_plainly(part)
         if any(part.training for part in module.modules()):
             _set_mode(module, training=False)
         with torch.no_grad():

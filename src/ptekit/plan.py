@@ -5,13 +5,14 @@ from __future__ import annotations
 import codecs
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from ptekit.binary import FORWARD
 from ptekit.files import PathLike, read_bytes, write_together
 from ptekit.language.spec import LEAST_CONTEXT
+from ptekit.limits import SETTINGS_BYTES
 from ptekit.precision import Precision
 from ptekit.schema import Schema
 
@@ -51,7 +52,7 @@ class KeptNode(NodeRef):
 class Plan(Schema):
     version: Literal[1] = 1
     target: str
-    precision: Precision
+    precision: Annotated[Precision, BeforeValidator(Precision.parse)]
     fingerprint: str
     """A digest of the captured graph's structure. Weights' values do not enter it."""
     context: int | None = Field(default=None, ge=LEAST_CONTEXT)
@@ -81,7 +82,7 @@ class Plan(Schema):
 
     @classmethod
     def load(cls, path: PathLike) -> Plan:
-        return cls.from_json(read_bytes(path).removeprefix(codecs.BOM_UTF8), f"the plan {path}")
+        return cls.from_json(read_bytes(path, SETTINGS_BYTES).removeprefix(codecs.BOM_UTF8), f"the plan {path}")
 
     def save(self, path: PathLike) -> None:
-        write_together({Path(path): self.to_json().encode()})
+        write_together({Path(path).expanduser(): self.to_json().encode()})

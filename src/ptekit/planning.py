@@ -11,6 +11,7 @@ from ptekit.errors import PtekitError, UsageError
 from ptekit.models import language_of
 from ptekit.plan import Plan
 from ptekit.precision import Precision
+from ptekit.rewrites.half import has_narrow_weights
 from ptekit.targets.base import Target
 
 
@@ -25,6 +26,8 @@ def plan_for(methods: Mapping[str, Captured], target: Target, precision: Precisi
     if given is not None and given.fingerprint != own:
         raise PtekitError("the plan was made for another graph: the model or its shapes changed. Export without it.")
     rewrites = tuple(target.rewrites(precision))
+    if any(has_narrow_weights(captured.graph.module) for captured in methods.values()):
+        rewrites = ("to_float32", *rewrites)
     if existing:
         # Any other rewrite could come between a quantized operation and its conversions.
         rewrites = () if target.folds_quantize else ("unfold_weights",)

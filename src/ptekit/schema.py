@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from ptekit.errors import PtekitError
+from ptekit.errors import PtekitError, did_you_mean
 
 
 class Schema(BaseModel):
@@ -25,5 +25,15 @@ class Schema(BaseModel):
         try:
             return cls.model_validate_json(text)
         except ValidationError as error:
-            faults = [f"{'.'.join(map(str, fault['loc'])) or 'top level'}: {fault['msg']}" for fault in error.errors()]
-            raise PtekitError(f"{origin} is not valid:\n  " + "\n  ".join(faults[:5])) from error
+            if any(x["loc"] == ("version",) and isinstance(x["input"], int) and x["input"] > 1 for x in error.errors()):
+                raise PtekitError(f"{origin} comes from a newer ptekit. Upgrade this one.") from error
+            faults = [f"{'.'.join(map(str, x['loc'])) or 'top level'}: {cls._explained(x)}" for x in error.errors()[:5]]
+            raise PtekitError(f"{origin} is not valid:\n  " + "\n  ".join(faults)) from error
+
+    @classmethod
+    def _explained(cls, fault: Any) -> str:
+        if fault["type"] != "extra_forbidden":
+            return str(fault["msg"])
+        schema = cls.model_json_schema()
+        keys = [key for own in (schema, *schema.get("$defs", {}).values()) for key in own.get("properties", ())]
+        return f"unknown key. {did_you_mean(fault['loc'][-1], keys)}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,11 +42,16 @@ def tensors_in(value: Any) -> Tensors:
 def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
     """Copy `value`, taking its tensors from `tensors` in order."""
     supply = iter(tensors)
-    if isinstance(value, Tensor):
-        return next(supply)
-    if not tensors_in(value):
+    return with_leaves(value, lambda leaf: next(supply), lambda leaf: isinstance(leaf, Tensor))
+
+
+def with_leaves(value: Any, convert: Callable[[Any], Any], is_wanted: Callable[[Any], bool]) -> Any:
+    """Copy the containers that hold a wanted leaf, with each of those converted."""
+    if is_wanted(value):
+        return convert(value)
+    if not any(is_wanted(leaf) for _, leaf in named_leaves(value)):
         return value
-    items = {key: with_tensors(item, supply) for key, item in children(value) or ()}
+    items = {key: with_leaves(item, convert, is_wanted) for key, item in children(value) or ()}
     if isinstance(value, list | tuple):
         return type(value)(*items.values()) if hasattr(value, "_fields") else type(value)(items.values())
     rebuilt = copy.copy(value)

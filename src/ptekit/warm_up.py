@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import sys
+import tempfile
 from collections.abc import Mapping
 from importlib import import_module
 
@@ -33,7 +34,7 @@ def start_compiler(target: Target, *, verbose: bool) -> None:
 
 def _follow_caller(environment: dict[str, str], path: list[str]) -> None:
     """Since the worker started, the caller may have pointed at an SDK or at a target's package."""
-    os.environ.update(environment)
+    os.environ.update(environment, TMPDIR=tempfile.gettempdir())
     sys.path[:] = path
 
 

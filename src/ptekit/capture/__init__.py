@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ptekit.capture.dynamic import NarrowedError, input_specs, requested_dims, traceable_example
+from ptekit.capture.example import with_usable_example
 from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.ranks import vanishing_axes
@@ -21,6 +22,7 @@ from ptekit.models.model import Model
 from ptekit.nodes import source_line
 from ptekit.precision import Precision
 from ptekit.preprocess import Recipe
+from ptekit.rewrites.half import has_narrow_weights
 from ptekit.rewrites.sizes import dynamic_squeezes
 from ptekit.signature import Signature, TensorSpec, baked_text
 from ptekit.tensors import dtype_name, fresh_copies, tensors_in
@@ -56,7 +58,12 @@ class Captured:
             notes.append("The model's preprocessing is Python code, so it is not in the file.")
         values = tensors_in([node.meta.get("val") for node in self.graph.module.graph.nodes])
         if narrow := {dtype_name(x.dtype) for x in values if x.dtype in (torch.float16, torch.bfloat16)}:
-            notes.append(f"The model itself computes in {' and '.join(sorted(narrow))}, and so does the file.")
+            kept = (
+                "the file's inputs and outputs keep that"
+                if has_narrow_weights(self.graph.module)
+                else "so does the file"
+            )
+            notes.append(f"The model itself computes in {' and '.join(sorted(narrow))}, and {kept}.")
         if self.signature.outputs.has_gaps:
             notes.append("Part of the model's result is neither a tensor nor a constant, so it is not in the file.")
         if self.lost_state:
@@ -103,6 +110,9 @@ def capture_all(methods: Mapping[str, Model], *, has_loops: bool = True) -> dict
 def capture(model: Model, *, has_loops: bool = True, shared: SharedState | None = None) -> Captured:
     """`has_loops` says whether the graph may hold one. `shared` is for a program of several methods."""
     require_converted(model.module)
+    if any(x.is_meta for x in (*model.module.parameters(), *model.module.buffers())):
+        raise PtekitError("the model has weights on the meta device, which hold no values. Load it whole, on the CPU.")
+    model = with_usable_example(model)
     leaves = model.named_leaves()
     names = [name for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)]
     if not names:

@@ -1,6 +1,7 @@
 """The command line: argument parsing and printing only. Each command imports what it needs, so --help is instant."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -174,6 +175,9 @@ def targets(as_json: Json = False) -> None:
 def main() -> None:
     # By default torch's idle threads spin, and take cores from the worker and from other exports.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    for ending in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(ending) is signal.SIG_DFL:  # Under nohup it is not.
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))  # So that drafts are removed.
     try:
         sys.exit(app(prog_name="ptekit", standalone_mode="--json" not in sys.argv))
     except typer.TyperException as error:

@@ -19,7 +19,7 @@ from ptekit.data import folder, npz, table, text
 from ptekit.data.batching import Piece, Sample, join_rows
 from ptekit.data.labels import Classes
 from ptekit.data.samples import SampleReader
-from ptekit.data.sampling import Spool, reservoir
+from ptekit.data.sampling import Spool, reservoir, thinned
 from ptekit.errors import PtekitError
 from ptekit.files import PathLike
 from ptekit.invent import invent_inputs
@@ -118,12 +118,15 @@ def open_data(
         passages = reservoir(text.read(data, language.spec, reader, text_columns), size)
         dataset = Dataset([partial(list, [piece]) for piece in passages], reader)
     elif not isinstance(data, str | os.PathLike):
-        dataset = _from_stream([data] if isinstance(data, Tensor | np.ndarray | Mapping) else data, reader, size)
+        items = [data] if isinstance(data, Tensor | np.ndarray | Mapping) else data
+        spread = thinned(items, max(size, MOST_SCANNED))
+        dataset = _from_stream(items, reader, size) if spread is None else _from_stream(spread, reader, size, None)
     elif data == RANDOM:
         made_up = [partial(_random_piece, captured, seed) for seed in range(_RANDOM_SAMPLES)]
         dataset = Dataset(made_up, reader, is_random=True)
     elif Path(data).suffix.lower() == ".npz":
-        dataset = _from_stream(npz.read(Path(data).expanduser(), captured.signature), reader, size, most_scanned=None)
+        rows = npz.read(Path(data).expanduser(), captured.signature, max(size, MOST_SCANNED))
+        dataset = _from_stream(rows, reader, size, None)
     else:
         path = Path(data).expanduser()
         entries = folder.read(path, reader) if path.is_dir() else table.read(path, reader, text_columns, label_column)
@@ -141,7 +144,9 @@ def _from_stream(
     pieces = chain.from_iterable(reader.read(item, f"item {index} of the data") for index, item in enumerate(items))
     spool = Spool(islice(pieces, most_scanned), size)
     if spool.seen == most_scanned:
-        reader.notes.append(f"Only the first {most_scanned:,} samples of the data were looked at.")
+        reader.notes.append(
+            f"Only the first {most_scanned:,} samples of the data were looked at. If it is sorted, shuffle it."
+        )
     return Dataset(spool.sources(), reader)
 
 

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ptekit.data.labels import Classes
 from ptekit.data.samples import SampleReader
 from ptekit.data.transcripts import transcripts
 from ptekit.errors import PtekitError, explained
 from ptekit.files import files_under
 from ptekit.preprocess import ProcessorRecipe, Recipe
 from ptekit.preprocess.media import SUFFIXES
+
+_SPLITS = {"", "train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 def read(root: Path, reader: SampleReader) -> Iterator[tuple[Path, Any, str]]:
@@ -27,7 +30,7 @@ def read(root: Path, reader: SampleReader) -> Iterator[tuple[Path, Any, str]]:
         raise PtekitError(f"{root} holds no {medium} files ({', '.join(sorted(SUFFIXES[medium]))}).")
     if isinstance(preprocess, ProcessorRecipe) and medium == "audio" and reader.model.has_text_labels:
         return _with_transcripts(root, files, preprocess, reader)
-    folders = [parts[0] if len(parts := file.relative_to(root).parts) > 1 else "" for file in files]
+    folders = _label_folders([file.relative_to(root).parts[:-1] for file in files], reader.classes)
     labels = _labels(set(folders), root, reader)
     return ((file, labels.get(folder), str(file)) for file, folder in zip(files, folders, strict=True))
 
@@ -47,6 +50,17 @@ def _with_transcripts(
         if is_cut:
             reader.notes.append(f"Recordings of more than {seconds:g} s were cut, and their transcripts not used.")
         yield file, None if is_cut else said.get(file), str(file)
+
+
+def _label_folders(paths: list[tuple[str, ...]], classes: Classes | None) -> list[str]:
+    """Take the top level, unless only a deeper one is named after the classes, as in `train/cat`."""
+    levels = [[path[depth] if depth < len(path) else "" for path in paths] for depth in range(max(map(len, paths)) + 1)]
+    if classes is None or classes.are_named_by(set(levels[0]) - {""}):
+        return levels[0]
+    named = (level for level in levels if classes.have_names(set(level)))
+    # An archive often unpacks into one folder more.
+    several = (level for level in levels if len(set(level)) > 1 and not {x.lower() for x in level} <= _SPLITS)
+    return next(named, None) or next(several, levels[0] if len(set(levels[0])) == 1 else levels[-1])
 
 
 def _labels(folders: set[str], root: Path, reader: SampleReader) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -54,6 +55,13 @@ class Classes:
             return {}
         return {name: self.index(name) or 0 for name in folders}
 
+    def are_named_by(self, folders: Collection[str]) -> bool:
+        return bool(folders) and None not in map(self._find, folders)
+
+    def have_names(self, folders: Collection[str]) -> bool:
+        """Numbers do not count: deep in a tree they are as likely to be months or cameras."""
+        return all(not name.isdigit() and self._by_name.get(_plain(name)) is not None for name in folders)
+
     def _find(self, label: str | int) -> int | None:
         if isinstance(label, str):
             if _plain(label) in self._by_name:
@@ -75,4 +83,4 @@ class Classes:
 
 
 def _plain(name: str) -> str:
-    return " ".join(name.replace("_", " ").casefold().split())
+    return " ".join(unicodedata.normalize("NFC", name).replace("_", " ").casefold().split())

@@ -13,15 +13,21 @@ import numpy as np
 from numpy.lib import format as npy
 
 from ptekit.data.samples import LABEL_NAMES
+from ptekit.data.sampling import positions
 from ptekit.errors import PtekitError, explained
+from ptekit.limits import PROGRAM_BYTES, TENSOR_BYTES, require_within
 from ptekit.signature import Signature, TensorSpec
 
+_LESS = "Save fewer samples, along the first axis."
 
-def read(path: Path, signature: Signature) -> Iterator[dict[str, Any]]:
+
+def read(path: Path, signature: Signature, most: int) -> Iterator[dict[str, Any]]:
     with explained(f"cannot read {path}", "Save it with numpy.savez."), ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path))
         members = match_arrays(path, [name.removesuffix(".npy") for name in archive.namelist()], signature.inputs)
-        columns = {name: _rows(stack.enter_context(archive.open(f"{member}.npy"))) for name, member in members.items()}
+        require_within(sum(x.file_size for x in archive.infolist()), PROGRAM_BYTES, "bytes unpacked", path, _LESS)
+        files = {name: stack.enter_context(archive.open(f"{member}.npy")) for name, member in members.items()}
+        columns = {name: _rows(path, file, most) for name, file in files.items()}
         counts = {members[name]: count for name, (count, _) in columns.items()}
         if len(set(counts.values())) > 1:
             raise PtekitError(f"the arrays in {path} differ in their first axis, which counts the samples: {counts}.")
@@ -43,14 +49,20 @@ def match_arrays(path: Path, arrays: Sequence[str], inputs: Sequence[TensorSpec]
     return dict(zip([*names, "label"], [*rest, *labels], strict=False))
 
 
-def _rows(file: IO[bytes]) -> tuple[int, Iterator[Any]]:
-    """Read an array a row at a time, where numpy.load would read all of it."""
+def _rows(path: Path, file: IO[bytes], most: int) -> tuple[int, Iterator[Any]]:
+    """Read up to `most` rows of an array, one at a time, where numpy.load would read all of it."""
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, is_column_major, dtype = read_header(file)
     if dtype.hasobject or not shape:
         raise ValueError("an array holds Python objects or a single number")
+    size, start, chosen = dtype.itemsize * math.prod(shape[1:]), file.tell(), positions(shape[0], most)
+    require_within(size * (shape[0] if is_column_major else 1), TENSOR_BYTES, "bytes in one piece", path, _LESS)
     if is_column_major:
         file.seek(0)
-        return shape[0], iter(npy.read_array(file))
-    size = dtype.itemsize * math.prod(shape[1:])
-    return shape[0], (np.frombuffer(file.read(size), dtype).reshape(shape[1:]).copy()[()] for _ in range(shape[0]))
+        return shape[0], map(npy.read_array(file).__getitem__, chosen)
+
+    def row(index: int) -> Any:
+        file.seek(start + index * size)
+        return np.frombuffer(file.read(size), dtype).reshape(shape[1:]).copy()[()]
+
+    return shape[0], map(row, chosen)

@@ -7,12 +7,15 @@ import pickle
 import random
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
-from itertools import chain
-from typing import TypeVar
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, IterableDataset
 
 from ptekit.data.batching import Piece
+from ptekit.errors import explained
 
 T = TypeVar("T")
 
@@ -37,6 +40,29 @@ def _shuffled(items: Iterable[T]) -> list[T]:
 
 def reservoir(items: Iterable[T], size: int) -> list[T]:
     return _shuffled(dict(_slots(items, size)).values())
+
+
+def positions(count: int, most: int) -> Sequence[int]:
+    """Choose up to `most` evenly, in rising order."""
+    return range(count) if count <= most else sorted(random.Random(0).sample(range(count), most))
+
+
+def thinned(items: Any, most: int) -> Iterable[Any] | None:
+    """Give about `most` samples from all over data that can be indexed, or None if it can be read only in order."""
+    if isinstance(items, DataLoader):
+        if isinstance(items.dataset, IterableDataset) or not isinstance(items.dataset, Sized):
+            return None
+        if len(items.dataset) <= most:
+            return islice(items, most)  # Its sampler may be endless.
+        # Single samples, since a few whole batches of sorted data would hold a few classes.
+        is_batched = items.batch_sampler is not None
+        drawn = chain.from_iterable(items.batch_sampler) if is_batched else items.sampler  # type: ignore[arg-type]
+        order = list(islice(drawn, len(items.dataset)))
+        samples = (items.dataset[order[index]] for index in positions(len(order), most))
+        return (items.collate_fn([x] if is_batched else x) for x in samples)
+    if isinstance(items, Sized) and hasattr(items, "__getitem__") and not isinstance(items, IterableDataset):
+        return items if len(items) <= most else (items[index] for index in positions(len(items), most))  # type: ignore[return-value]
+    return None
 
 
 class Spool:
@@ -66,7 +92,10 @@ class Spool:
         if len(content) > room:
             # Some room to spare, so that the next piece for this slot fits although its pickle varies in length.
             start, room = max((sum(place) for place in self._places.values()), default=0), len(content) + 256
-        os.pwrite(self._file.fileno(), content, start)
+        with explained(f"cannot keep the data in {tempfile.gettempdir()}", "Free some room there, or set TMPDIR."):
+            self._file.seek(start)
+            self._file.write(content)
+            self._file.flush()
         self._places[slot] = start, room
 
     def _load(self, start: int, room: int) -> list[Piece]:

@@ -6,12 +6,14 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any
 
 from ptekit.data.samples import LABEL_NAMES, SampleReader
 from ptekit.errors import PtekitError, did_you_mean, explained
+from ptekit.limits import TABLE_BYTES, require_within
 from ptekit.preprocess import Recipe
 
 Row = tuple[int, dict[str, Any]]
@@ -49,6 +51,7 @@ def entries(
 ) -> Iterator[tuple[Any, Any, str]]:
     """Give each row's text or pair of texts, its label and its place."""
     _require_table(path)
+    require_within(path.stat().st_size, TABLE_BYTES, "bytes", path, "Keep some thousands of its rows.")
     wanted = [_plain(name) for name in text_columns]
     with explained(f"cannot read {path}", "Save it as UTF-8."), path.open(encoding="utf-8-sig", newline="") as file:
         rows = _rows(path, file, wanted)
@@ -80,11 +83,17 @@ def _rows(path: Path, file: Iterator[str], wanted: Sequence[str]) -> Iterator[Ro
             "  Give it a header, or name the column with --text-column."
         )
     position, delimiter, header = found
-    for number, cells in _cells(chain(top[position + 1 :], file), delimiter):
-        if any(cell.strip() for cell in cells[len(header) :]):
-            place = f"{path}, line {position + 1 + number}"
-            raise PtekitError(f"{place} has more cells than the header. Quote any text that holds {delimiter!r}.")
-        yield position + 1 + number, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
+    number = position + 1
+    try:
+        for count, cells in _cells(chain(top[position + 1 :], file), delimiter):
+            number += count
+            if any(cell.strip() for cell in cells[len(header) :]):
+                fix = f"Quote any text that holds {delimiter!r}."
+                raise PtekitError(f"{path}, line {number} has more cells than the header. {fix}")
+            yield number, dict.fromkeys(header) | dict(zip(header, cells, strict=False))
+    except csv.Error as error:
+        fix = "Close any quote that opens there, and write a quote inside a cell twice."
+        raise PtekitError(f"{path}, line {number + 1}, starts a row that cannot be read: {error}. {fix}") from error
 
 
 def _json_row(path: Path, number: int, line: str) -> Row:
@@ -105,15 +114,19 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[int, str,
 
 
 def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Tab-separated files are mostly unquoted, so there a quote counts only if it encloses a whole cell."""
-    rows = csv.reader(
-        lines,
-        delimiter=delimiter,
-        skipinitialspace=True,
-        quoting=csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL,
-    )
+    """Give each row with its count of lines.
+
+    Tab-separated files are mostly unquoted, so there a quote counts only if it encloses a whole cell.
+    """
+    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
+    lines, behind = tee(lines)
+    rows, done = read(lines), 0
     for cells in rows:
-        yield rows.line_num, [_unquoted(cell) for cell in cells] if delimiter == "\t" else cells
+        own, done = list(islice(behind, rows.line_num - done)), rows.line_num
+        if len(own) > 1:  # A stray quote would otherwise swallow the rows after it.
+            next(read(own, strict=True))
+        yield len(own), [_unquoted(cell) for cell in cells] if delimiter == "\t" else cells
 
 
 def _unquoted(cell: str) -> str:

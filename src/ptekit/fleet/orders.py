@@ -15,6 +15,7 @@ from pydantic import BeforeValidator, Field, ValidationError
 
 from ptekit.errors import PtekitError, UsageError, did_you_mean, explained
 from ptekit.files import read_bytes
+from ptekit.limits import SETTINGS_BYTES
 from ptekit.precision import Precision
 from ptekit.preflight import means_auto, source_of
 from ptekit.program import file_stem
@@ -96,7 +97,7 @@ class Order(Schema):
 def read_orders(path: Path) -> tuple[Path, list[Order]]:
     """Also give the folder for the results."""
     with explained(f"{path} is not valid TOML"):
-        text = read_bytes(path).decode("utf-8-sig")
+        text = read_bytes(path, SETTINGS_BYTES).decode("utf-8-sig")
         content = tomllib.loads(text)
     file, folder = _validated(_File, content, path, text, 0), path.absolute().parent
     tables = (_validated(_Table, own, path, text, number) for number, own in enumerate(file.export, 1))

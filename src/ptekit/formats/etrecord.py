@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ptekit.errors import explained
+from ptekit.limits import GRAPH_BYTES, require_within
 
 ETRECORD_SUFFIX = ".etrecord"
 
@@ -36,8 +37,8 @@ def read_sources(path: Path, method: str) -> Sources:
         explained(f"cannot read the method {method} in {path}", "Export again with --etrecord."),
         zipfile.ZipFile(path) as file,
     ):
-        handles = json.loads(file.read("debug_handle_map"))[method]
-        program = json.loads(file.read(f"edge_dialect_exported_program/{method}"))
+        handles = _json(file, "debug_handle_map")[method]
+        program = _json(file, f"edge_dialect_exported_program/{method}")
         described = (node["metadata"] for node in program["graph_module"]["graph"]["nodes"])
         return Sources(
             by_instruction(handles),
@@ -47,6 +48,11 @@ def read_sources(path: Path, method: str) -> Sources:
                 if "debug_handle" in x
             },
         )
+
+
+def _json(file: zipfile.ZipFile, name: str) -> Any:
+    require_within(file.getinfo(name).file_size, GRAPH_BYTES, "bytes of graph", file.filename, "Export it again.")
+    return json.loads(file.read(name))
 
 
 def _innermost(stack: str) -> str:

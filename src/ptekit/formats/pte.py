@@ -132,7 +132,7 @@ class PteFile:
             self.methods = [MethodEntry(plan, self) for plan in root.items(_Field.PLANS)]
 
     def delegate(self, entry: Record) -> Delegate:
-        specs = {x.text(_Field.FIRST): bytes(x.data(_Field.SECOND)) for x in entry.items(_Field.SPECS)}
+        specs = {x.text(_Field.FIRST): x.copy(_Field.SECOND) for x in entry.items(_Field.SPECS)}
         return Delegate(entry.text(_Field.BACKEND), _view(self.content, self._delegate_span(entry)), specs)
 
     def constant(self, index: int) -> memoryview:

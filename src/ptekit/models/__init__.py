@@ -24,6 +24,7 @@ from ptekit.models.weights import RANDOM, load_weights
 from ptekit.preflight import source_of
 from ptekit.preprocess import Recipe
 from ptekit.signature import TensorSpec
+from ptekit.upstream.wrappers import unwrapped
 
 ModelSource = nn.Module | ExportedProgram | Model | PathLike | Mapping[str, Any]
 
@@ -99,6 +100,7 @@ def load_model(
         return load_weights(model, weights) if weights is not None and isinstance(model, Model) else model
     if weights is not None:
         raise PtekitError("weights= is for a model given by name. Load them into your module yourself.")
+    source = unwrapped(source)
     if isinstance(source, Mapping):
         return as_methods(source)
     if isinstance(source, ExportedProgram):

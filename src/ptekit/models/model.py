@@ -15,6 +15,7 @@ from ptekit.language.eager import LanguageModel
 from ptekit.language.spec import Alphabet
 from ptekit.preprocess import Recipe
 from ptekit.tensors import named_leaves
+from ptekit.upstream.wrappers import unwrapped
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +53,7 @@ class Model:
             object.__setattr__(self, "method", bound.__name__)
         if not isinstance(self.module, nn.Module):
             raise PtekitError(f"a Model's module must be an nn.Module, not {type(self.module).__name__}.")
+        object.__setattr__(self, "module", unwrapped(self.module))
         if not callable(getattr(self.module, self.method, None)):
             raise PtekitError(f"{type(self.module).__name__} has no method {self.method!r}. Name one that it has.")
         args = () if self.args is None else self.args

@@ -15,6 +15,7 @@ from ptekit.errors import PtekitError, explained
 from ptekit.files import PathLike
 from ptekit.models.model import Model
 from ptekit.tensors import tensors_in
+from ptekit.upstream.wrappers import without_wrappers
 
 RANDOM = "random"
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
@@ -28,14 +29,24 @@ def load_weights(model: Model, weights: PathLike) -> Model:
     path = Path(weights).expanduser()
     with explained(f"the weights in {path} do not load into {model.name}", "Pass a state dict with the same keys."):
         if path.suffix.lower() == ".safetensors":
-            safetensors.torch.load_model(model.module, path, strict=True)  # It knows that tied weights are saved once.
-            return model
-        state = torch.load(path, map_location="cpu", weights_only=True)
+            state = safetensors.torch.load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
         if not isinstance(state, Mapping):
             raise PtekitError(f"{path} holds a {type(state).__name__}. Save the model's state_dict() instead.")
         state = next((state[key] for key in _CHECKPOINT_KEYS if isinstance(state.get(key), Mapping)), state)
-        model.module.load_state_dict(state, strict=True)
+        model.module.load_state_dict(_by_own_names(state, model.module.state_dict(keep_vars=True)), strict=True)
     return model
+
+
+def _by_own_names(state: Mapping[str, Any], own: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A checkpoint may come from a wrapped model, and may hold a tied weight under only one of its names."""
+    if state.keys() == own.keys():
+        return state  # It may carry the modules' versions.
+    names = {without_wrappers(name): name for name in own}
+    renamed = {key if key in own else names.get(without_wrappers(key), key): x for key, x in state.items()}
+    by_tensor = {id(own[key]): x for key, x in renamed.items() if key in own}
+    return {name: by_tensor[id(x)] for name, x in own.items() if id(x) in by_tensor} | renamed
 
 
 def _keep_signal_alive(model: Model) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ptekit.limits import PIXELS, require_within
 from ptekit.preprocess.media import made_up_image, read_image
 from ptekit.preprocess.recipe import Medium, Recipe
 from ptekit.signature import TensorSpec
@@ -33,7 +34,9 @@ class ImageRecipe(Recipe):
     def prepare(self, item: Any, spec: TensorSpec, *, may_cut: bool = False) -> Tensors:
         height, width = spec.nearest((1, len(self.mean), *self.size))[-2:]
         image = read_image(item).convert("L" if len(self.mean) == 1 else "RGB")
-        image = image.resize(self._resized(image.size, width, height), Image.Resampling[self.interpolation.upper()])
+        size = self._resized(image.size, width, height)
+        require_within(math.prod(size), PIXELS, "pixels once resized", "the image", "Crop it nearer to a square.")
+        image = image.resize(size, Image.Resampling[self.interpolation.upper()])
         left, top = round((image.width - width) / 2), round((image.height - height) / 2)
         pixels = np.atleast_3d(np.array(image.crop((left, top, left + width, top + height))))
         x = (torch.from_numpy(pixels) / 255 - torch.tensor(self.mean)) / torch.tensor(self.std)

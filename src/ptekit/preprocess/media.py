@@ -10,23 +10,36 @@ from PIL import Image, ImageDraw, ImageFilter, ImageOps
 
 from ptekit.errors import PtekitError, explained
 from ptekit.files import PathLike
+from ptekit.limits import PIXELS, TENSOR_BYTES, require_within
 
 Waveform = np.ndarray[Any, np.dtype[np.float32]]
 
+_HIGHEST_RATE = 1 << 20
+
 SUFFIXES = {
-    "image": frozenset({".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}),
-    "audio": frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff"}),
+    "image": frozenset(
+        {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif"}
+    ),
+    "audio": frozenset({".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff", ".aif"}),
 }
 
 
 def read_image(source: str | Path | Image.Image) -> Image.Image:
     """Give the picture upright, in 8-bit RGB."""
     if not isinstance(source, Image.Image):
-        with explained(f"cannot read the image {source}"), Image.open(source) as file:
+        fix = "Remove it, or save it again as a smaller JPEG or PNG."
+        with explained(f"cannot read the image {source}", fix), Image.open(source, formats=_formats()) as file:
+            require_within(file.width * file.height, PIXELS, "pixels", source, fix)
             return read_image(ImageOps.exif_transpose(file))
-    if source.mode.startswith("I;16"):
-        source = Image.fromarray((np.asarray(source) >> 8).astype(np.uint8))  # Pillow's own conversion clips.
+    if source.mode.startswith("I;16") or (source.mode == "I" and np.asarray(source).max() > 255):
+        # Pillow's own conversion clips.
+        source = Image.fromarray((np.asarray(source) >> 8).clip(0, 255).astype(np.uint8))
     return source.convert("RGB")
+
+
+def _formats() -> list[str]:
+    """Pillow goes by content and not by name, and would hand PostScript to Ghostscript."""
+    return [kind for suffix, kind in Image.registered_extensions().items() if suffix in SUFFIXES["image"]]
 
 
 def read_audio(path: PathLike, rate: int) -> Waveform:
@@ -34,8 +47,12 @@ def read_audio(path: PathLike, rate: int) -> Waveform:
     import soundfile
     from scipy.signal import resample_poly
 
-    with explained(f"cannot read the recording {path}"), open(path, "rb") as file:
-        channels, own_rate = soundfile.read(file, dtype="float32", always_2d=True)
+    with explained(f"cannot read the recording {path}"), open(path, "rb") as raw, soundfile.SoundFile(raw) as file:
+        own_rate = file.samplerate
+        values = file.frames * max(file.channels, rate / own_rate)
+        require_within(4 * values, TENSOR_BYTES, "bytes of sound", path, "Split the recording.")
+        require_within(own_rate, _HIGHEST_RATE, "samples a second", path, "Convert it.")
+        channels = file.read(dtype="float32", always_2d=True)
     return np.asarray(resample_poly(channels.mean(axis=1), rate, own_rate), dtype=np.float32)
 
 

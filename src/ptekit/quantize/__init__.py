@@ -15,6 +15,7 @@ from ptekit.errors import NothingToQuantizeError, explained
 from ptekit.nodes import is_dequantize, is_layer, origin, restore_origins
 from ptekit.precision import Precision
 from ptekit.quantize.bias import make_room_for_biases, separate_biases
+from ptekit.quantize.dynamic import round_for_each_convolution
 from ptekit.quantize.embeddings import large_tables, quantize_embeddings
 from ptekit.quantize.hiding import hide, reveal
 from ptekit.quantize.survey import Survey
@@ -117,6 +118,7 @@ def convert(
         raise NothingToQuantizeError(
             f"the model has no operation that {target} runs in {precision}. Use another precision."
         )
+    round_for_each_convolution(converted.graph)
     reveal(converted)
     restore_origins(converted.graph)
     return replace(graph, module=converted).fork()

@@ -18,9 +18,10 @@ from ptekit.errors import PtekitError
 from ptekit.isolation import running
 from ptekit.lowering.caller import lower, serialize
 from ptekit.making import Made, Maker
-from ptekit.nodes import origin
+from ptekit.nodes import is_dequantize, origin
 from ptekit.plan import Plan, Remedy
 from ptekit.precision import Precision
+from ptekit.quantize.dynamic import dynamic_source
 from ptekit.runtime.session import Session
 from ptekit.tensors import Tensors, tensors_in
 from ptekit.verify.compare import are_close
@@ -107,10 +108,12 @@ def _up_to(graph: Graph, last: int) -> Graph:
                 outputs.append(
                     graph.module.graph.call_function(torch.view_as_real, (node,)) if value.is_complex() else node
                 )
+            elif is_dequantize(node):  # Quantization leaves its own nodes without a value.
+                outputs.append(dynamic_source(node) or node)
             elif tensors_in(value):
                 outputs += [user for user in node.users if user in rest]
     keep = set(outputs)
-    nodes[-1].args = (tuple(outputs) or tuple(graph.module.graph.find_nodes(op="placeholder")[:1]),)
+    nodes[-1].args = (tuple(dict.fromkeys(outputs)) or tuple(graph.module.graph.find_nodes(op="placeholder")[:1]),)
     for node in reversed(nodes[cut:-1]):
         if node not in keep:
             graph.module.graph.erase_node(node)

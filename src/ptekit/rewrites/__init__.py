@@ -18,7 +18,7 @@ from ptekit.rewrites.constants import fold_constants
 from ptekit.rewrites.convolution import dense_convolution
 from ptekit.rewrites.depthwise import split_depthwise
 from ptekit.rewrites.duplicates import merge_duplicates
-from ptekit.rewrites.half import to_bfloat16, to_half
+from ptekit.rewrites.half import to_bfloat16, to_float32, to_half
 from ptekit.rewrites.linear import matmul_to_linear
 from ptekit.rewrites.no_ops import drop_no_ops
 from ptekit.rewrites.operators import runtime_operators
@@ -55,6 +55,7 @@ REWRITES: dict[str, Callable[[fx.GraphModule], None]] = {
         sizes_as_tensors,
         split_depthwise,
         to_bfloat16,
+        to_float32,
         to_half,
         unfold_weights,
     )

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, fx
 
 from ptekit.rewrites.editing import add_call, add_constant, constant_value, refresh, value_of
-from ptekit.upstream.torch_internals import is_aten
+from ptekit.upstream.torch_internals import holds_a_graph, is_aten
 
 aten = torch.ops.aten
 Kinds = tuple[Any, ...]
 
+_SIXTEEN_BITS = (torch.float16, torch.bfloat16)
 _NARROW = (
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution, aten.conv_transpose1d, aten.conv_transpose2d),
     *(aten.linear, aten.addmm, aten.mm, aten.bmm, aten.matmul, aten.embedding),
@@ -38,6 +39,37 @@ def to_half(module: fx.GraphModule) -> None:
 
 def to_bfloat16(module: fx.GraphModule) -> None:
     _narrow(module, torch.bfloat16, (*_NARROW, aten.scaled_dot_product_attention))
+
+
+def has_narrow_weights(module: fx.GraphModule) -> bool:
+    """Tell a model that was cast to 16 bits as a whole, and that `to_float32` can widen, from one that casts a part."""
+    nodes = list(module.graph.nodes)
+    if any(node.target is aten.view.dtype or holds_a_graph(node) for node in nodes):
+        return False
+    weights = [x for x in module.parameters() if x.ndim > 1 and x.is_floating_point()]
+    return bool(weights) and all(x.dtype in _SIXTEEN_BITS for x in weights)
+
+
+def to_float32(module: fx.GraphModule) -> None:
+    """Undo such a cast, but for the inputs, outputs and state. Quantizers and delegates expect float32."""
+    output = module.graph.output_node()
+    casts: dict[fx.Node, fx.Node] = {}
+    dtypes = [value_of(x).dtype for x in output.args[0]]  # type: ignore[union-attr]
+    for node in list(module.graph.nodes):
+        if node.op == "call_function":
+            written = node.args[0] if node.target is aten.copy_.default else None
+            for source in node.all_input_nodes:
+                if source is not written and getattr(source.meta.get("val"), "dtype", None) in _SIXTEEN_BITS:
+                    casts[source] = casts.get(source) or _cast(module, source, torch.float32, node)
+                    node.replace_input_with(source, casts[source])
+            node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _as_float32)
+            refresh(node)
+    ends = zip(output.args[0], dtypes, strict=True)  # type: ignore[arg-type]
+    output.args = (tuple(x if value_of(x).dtype == dtype else _cast(module, x, dtype, output) for x, dtype in ends),)
+
+
+def _as_float32(argument: Any) -> Any:
+    return torch.float32 if isinstance(argument, torch.dtype) and argument in _SIXTEEN_BITS else argument
 
 
 def _narrow(module: fx.GraphModule, narrow: torch.dtype, always: Kinds) -> None:

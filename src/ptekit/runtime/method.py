@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from ptekit import metadata
 from ptekit.binary import Binary, constant_names
 from ptekit.errors import PtekitError, explained
+from ptekit.limits import TENSOR_BYTES, require_within
 from ptekit.runtime import host
 from ptekit.runtime.session import Session
 from ptekit.signature import TensorSpec
@@ -81,9 +83,12 @@ class LoadedMethod:
             with explained("the example inside the program is damaged", "Export it again."):
                 return unpack(self._example)
         rng = np.random.default_rng(0)
-        if self.metadata and self.metadata.preprocess:
-            return self.metadata.preprocess.invent(rng, self.metadata.example_shapes[0])
         shapes = self.metadata.example_shapes if self.metadata else [spec.sizes_at(1) for spec in self.inputs]
+        require_within(
+            4 * sum(map(math.prod, shapes)), TENSOR_BYTES, "bytes", "its example", "Pass inputs of your own."
+        )
+        if self.metadata and self.metadata.preprocess:
+            return self.metadata.preprocess.invent(rng, shapes[0])
         return tuple(stand_in(rng, shape, spec.torch_dtype) for spec, shape in zip(self.inputs, shapes, strict=True))
 
     @cached_property

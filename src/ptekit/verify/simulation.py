@@ -13,8 +13,9 @@ from torch.fx.node import map_aggregate
 from ptekit.capture.digests import digest, graph_digest
 from ptekit.capture.graph import Graph
 from ptekit.isolation import Runner, running
-from ptekit.nodes import is_conversion, is_dequantize, is_layer, operator_name
+from ptekit.nodes import is_conversion, is_layer, operator_name
 from ptekit.precision import Precision
+from ptekit.quantize.dynamic import dynamic_source
 from ptekit.reuse import is_reusing, reused
 from ptekit.rewrites.editing import add_call, constant_value
 from ptekit.rewrites.sizes import fixed_ranks
@@ -71,10 +72,14 @@ def simulator(graph: Graph, precision: Precision, target: Target) -> nn.Module:
 
 def _dynamic_ranges_by_row(graph: fx.Graph) -> None:
     """The graph finds one range for a linear layer's whole input at run time, but XNNPACK finds one for each row."""
-    for node in filter(is_dequantize, graph.nodes):
-        is_dynamic = "tensor" in str(node.target).rpartition(".")[2] and node.all_input_nodes[1].op != "get_attr"
-        if is_dynamic and all(operator_name(user) == "aten::linear" for user in node.users):
-            node.target, node.args, node.kwargs = rounded_by_row, node.all_input_nodes[0].args[:1], {}
+    for node in graph.nodes:
+        is_whole = "tensor" in str(node.target).rpartition(".")[2]
+        if (
+            is_whole
+            and (source := dynamic_source(node))
+            and all(operator_name(x) == "aten::linear" for x in node.users)
+        ):
+            node.target, node.args, node.kwargs = rounded_by_row, (source,), {}
 
 
 def rounded_by_row(x: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import ptekit
-from ptekit.errors import PtekitError
+from ptekit.errors import PtekitError, explained
 from ptekit.worker import scratch
 from ptekit.worker.channel import Message, receive
 
@@ -56,7 +56,8 @@ class Worker:
     def __init__(self, python: str | None = None, environment: Mapping[str, str] = {}) -> None:
         self.verbose = False
         self._lock = threading.Lock()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        with explained("cannot make a temporary file", "Free some room, or set TMPDIR."):
+            self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._log_read = 0
         self._scratch = scratch.new_place()
         self._socket, theirs = socket.socketpair()

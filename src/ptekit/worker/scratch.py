@@ -12,15 +12,18 @@ VARIABLE = "PTEKIT_WORKER_FOLDER"
 
 
 def new_place() -> str:
-    """Only a name. The folder is made if it is ever needed."""
+    """Only a name. The worker makes the folder."""
     return os.path.join(tempfile.gettempdir(), f"ptekit-{uuid.uuid4().hex}")
 
 
+def adopt(place: str) -> None:
+    """In a worker, send there what every library and child process writes."""
+    os.makedirs(place, mode=0o700, exist_ok=True)
+    tempfile.tempdir = os.environ["TMPDIR"] = place
+
+
 def make_folder() -> Path:
-    """Make an empty folder: within the worker's own, if this is a worker."""
-    if place := os.environ.get(VARIABLE):
-        os.makedirs(place, mode=0o700, exist_ok=True)
-    return Path(tempfile.mkdtemp(dir=place))
+    return Path(tempfile.mkdtemp())
 
 
 def remove(folder: str | Path) -> None:

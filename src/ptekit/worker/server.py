@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 import traceback
+from contextlib import suppress
 from typing import Any
 
 from ptekit.errors import CompilerFaultError, PtekitError, describe
@@ -20,12 +21,14 @@ from ptekit.worker.channel import Message, receive
 def serve(descriptor: int) -> None:
     faulthandler.enable()
     gc.set_threshold(100_000, 1, 1)  # Importing and tracing make millions of objects, most of which stay alive.
+    scratch.adopt(place := os.environ.pop(scratch.VARIABLE))
     os.set_inheritable(descriptor, False)
-    threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
-    with socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:
+    threading.Thread(target=_die_with_parent, args=(os.getppid(), place), daemon=True).start()
+    # The parent may go away in the middle of a message.
+    with suppress(OSError, EOFError), socket.socket(fileno=descriptor) as channel, channel.makefile("rb") as requests:
         while requests.peek(1):
             _answer(channel, *receive(requests))
-    scratch.remove(os.environ[scratch.VARIABLE])
+    _end(place)
 
 
 def _answer(channel: socket.socket, call: Message, wants_reply: bool) -> None:
@@ -41,9 +44,13 @@ def _answer(channel: socket.socket, call: Message, wants_reply: bool) -> None:
         Message.of(reply).send(channel)
 
 
-def _die_with_parent(parent: int) -> None:
+def _die_with_parent(parent: int, place: str) -> None:
     """A parent that is killed cannot stop us, and a long compile would not notice the closed socket."""
     while os.getppid() == parent:
         time.sleep(0.5)
-    scratch.remove(os.environ[scratch.VARIABLE])
+    _end(place)
+
+
+def _end(place: str) -> None:
+    scratch.remove(place)
     os.killpg(0, signal.SIGKILL)
