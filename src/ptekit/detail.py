@@ -10,22 +10,22 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor, fx
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, explained
 from ptekit.evidence import Evidence
 from ptekit.formats.pte import PteFile
+from ptekit.graph import Graph
 from ptekit.isolation import running
-from ptekit.language.script import scenes
 from ptekit.language.whole import whole_graph, whole_inputs
 from ptekit.making import Made, Maker
 from ptekit.nodes import origin
 from ptekit.precision import Precision
 from ptekit.profiling import costs, dump_here, read_steps
+from ptekit.quantize.simulation import simulator
 from ptekit.report import Cost, Detail, Layer
 from ptekit.tensors import Tensors, tensors_in
 from ptekit.verify.compare import Meter
 from ptekit.verify.noise import still_graph
-from ptekit.verify.simulation import simulator
+from ptekit.verify.script import scenes
 
 _VALUES_KEPT = 4096
 

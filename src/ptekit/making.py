@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured
-from ptekit.capture.digests import graph_digest
-from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
+from ptekit.digests import graph_digest
 from ptekit.errors import NothingToQuantizeError, UnlowerableError
+from ptekit.graph import Graph
 from ptekit.integer_io import IntegerIo
-from ptekit.language.corpus import Corpus
 from ptekit.lowering.bisection import find_faults
 from ptekit.lowering.caller import Lowered, compiles, lower, no_kernel, require_delegation, serialize
 from ptekit.lowering.compiler import Archives
@@ -27,6 +26,7 @@ from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.progress import Progress
 from ptekit.quantize import Quantized, calibration_inputs, quantize
+from ptekit.quantize.corpus import Corpus
 from ptekit.quantize.ends import integer_ends
 from ptekit.quantize.equalization import equalize
 from ptekit.quantize.exercise import Exercise

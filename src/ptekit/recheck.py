@@ -11,13 +11,13 @@ from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike, read_bytes
 from ptekit.isolation import undisturbed_process
-from ptekit.language.corpus import Corpus
 from ptekit.models import ModelSource, load_methods
 from ptekit.models.model import Model
 from ptekit.models.shapes import with_shapes
 from ptekit.precision import Precision
 from ptekit.program import GOLDEN_SUFFIX, companion_path
 from ptekit.progress import Progress
+from ptekit.quantize.corpus import Corpus
 from ptekit.report import CheckReport
 from ptekit.runtime.loaded import LoadedProgram, load
 from ptekit.runtime.method import LoadedMethod

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 
 from torch import fx
 
-from ptekit.capture.graph import Graph
 from ptekit.capture.names import node_refs
 from ptekit.errors import PtekitError, did_you_mean
+from ptekit.graph import Graph
 from ptekit.nodes import is_conversion, is_operation, mark_origins, module_path, operator_name, source_place
 from ptekit.plan import KeptNode, NodeRef
 from ptekit.upstream.decompositions import core_parts

@@ -7,8 +7,8 @@ from itertools import chain
 from typing import Any
 
 from ptekit.capture import Captured
-from ptekit.capture.digests import all_nodes, digest, graph_digest
 from ptekit.data import Dataset
+from ptekit.digests import all_nodes, digest, graph_digest
 from ptekit.installation import installation
 from ptekit.preprocess import Recipe
 from ptekit.targets.base import Target

@@ -11,13 +11,13 @@ import torch
 
 from ptekit.capture.dynamic import NarrowedError, input_specs, requested_dims, traceable_example
 from ptekit.capture.example import with_usable_example
-from ptekit.capture.graph import Graph
 from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.ranks import vanishing_axes
 from ptekit.capture.sharing import SharedState, has_aliases, within
 from ptekit.capture.tracer import Trace, Tracer
 from ptekit.capture.unlift import unlift
 from ptekit.errors import PtekitError, explained
+from ptekit.graph import Graph
 from ptekit.models.model import Model
 from ptekit.nodes import source_line
 from ptekit.precision import Precision

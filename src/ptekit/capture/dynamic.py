@@ -9,9 +9,10 @@ import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from ptekit.errors import PtekitError, did_you_mean
+from ptekit.graph import traced_inputs
 from ptekit.models.model import Model
 from ptekit.signature import Axis, TensorSpec
-from ptekit.tensors import Tensors, children, dtype_name, tensors_in, tiled
+from ptekit.tensors import Tensors, children, dtype_name, tiled
 
 Dims = dict[int, Any]
 """The `Dim` of each dynamic axis of one tensor."""
@@ -95,14 +96,6 @@ def traceable_example(names: Sequence[str], example: Tensors, dims: Sequence[Dim
                 )
         grown.append(tiled(x, [2 if axis in axes and size == 1 else size for axis, size in enumerate(x.shape)]))
     return tuple(grown)
-
-
-def traced_inputs(program: ExportedProgram) -> tuple[Any, ...]:
-    """Give the fake tensor, with its symbolic sizes, of each tensor that the user passes."""
-    names = set(program.graph_signature.user_inputs)
-    return tensors_in(
-        [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    )
 
 
 def input_specs(program: ExportedProgram, names: Sequence[str], dims: Sequence[Dims]) -> tuple[TensorSpec, ...]:

@@ -7,8 +7,8 @@ from collections import Counter
 import torch
 from torch import fx, nn
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
+from ptekit.graph import Graph
 from ptekit.nodes import is_conversion, is_dequantize, operator_name
 from ptekit.precision import Precision
 from ptekit.upstream.torch_internals import named_arguments

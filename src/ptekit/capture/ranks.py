@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from ptekit.capture.graph import Graph
+from ptekit.graph import Graph
 from ptekit.isolation import running
 from ptekit.rewrites.sizes import dynamic_squeezes, fixed_ranks
 from ptekit.targets.flow import VanishingAxes

@@ -118,7 +118,7 @@ def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str
 
     Tab-separated files are mostly unquoted, so there a quote counts only if it encloses a whole cell.
     """
-    quoting = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
     read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
     lines, behind = tee(lines)
     rows, done = read(lines), 0

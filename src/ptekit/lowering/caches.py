@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec, TensorArgument
 
 from ptekit.nodes import operator_name
+from ptekit.upstream.exir import ops
 
 aten = ops.edge.aten
 

@@ -25,7 +25,7 @@ from ptekit.worker import WorkerError, shared_worker
 if TYPE_CHECKING:
     from collections.abc import Callable, Collection, Mapping, Sequence
 
-    from ptekit.capture.graph import Graph
+    from ptekit.graph import Graph
 
 
 @dataclass(frozen=True)

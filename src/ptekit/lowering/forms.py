@@ -8,11 +8,11 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from executorch.exir.dialects._ops import ops
 from torch import fx
 from torch.fx.passes.infra.pass_base import PassResult
 
 from ptekit.nodes import is_conversion, operator_name, origin
+from ptekit.upstream.exir import ops
 from ptekit.upstream.torch_internals import fake_result
 
 aten = ops.edge.aten

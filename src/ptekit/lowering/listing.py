@@ -15,7 +15,7 @@ from ptekit.tensors import raw_bytes
 from ptekit.upstream.torch_internals import is_operator, is_plain
 
 if TYPE_CHECKING:
-    from ptekit.capture.graph import Graph
+    from ptekit.graph import Graph
 
 _META = ("custom", "nn_module_stack", "stack_trace")
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from ptekit.capture.dynamic import traced_inputs
 from ptekit.errors import PtekitError, explained
+from ptekit.graph import traced_inputs
 from ptekit.models import Request
 from ptekit.models.model import Model
 from ptekit.tensors import fresh_copies, tensors_in, with_tensors

@@ -29,7 +29,7 @@ def load_weights(model: Model, weights: PathLike) -> Model:
     path = Path(weights).expanduser()
     with explained(f"the weights in {path} do not load into {model.name}", "Pass a state dict with the same keys."):
         if path.suffix.lower() == ".safetensors":
-            state = safetensors.torch.load_file(path)
+            state: Any = safetensors.torch.load_file(path)
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
         if not isinstance(state, Mapping):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
-from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.errors import NothingToQuantizeError, explained
+from ptekit.graph import Graph
 from ptekit.nodes import is_dequantize, is_layer, origin, restore_origins
 from ptekit.precision import Precision
 from ptekit.quantize.bias import make_room_for_biases, separate_biases

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
+from ptekit.graph import Graph
 from ptekit.integer_io import Encoding, IntegerIo
 from ptekit.isolation import running
 from ptekit.tensors import Tensors, dtype_name

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import explained
+from ptekit.graph import Graph
 from ptekit.isolation import borrowed
 from ptekit.quantize.channels import by_channel
 from ptekit.rewrites.editing import constant_value, owned_constant, scale_argument

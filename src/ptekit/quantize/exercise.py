@@ -13,16 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.errors import explained
+from ptekit.graph import Graph
 from ptekit.isolation import borrowed
 from ptekit.quantize.grids import Rounded
+from ptekit.quantize.simulation import rounded_by_row
 from ptekit.quantize.survey import TEMPERATURE, random_direction
 from ptekit.rewrites.editing import constant_value
 from ptekit.tensors import fresh_copies
 from ptekit.upstream.torch_internals import holds_a_graph
-from ptekit.verify.simulation import rounded_by_row
 
 aten = torch.ops.aten
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, fx
 from torch.ao.quantization.fx import _decomposed  # noqa: F401  It defines the operators.
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import NothingToQuantizeError, PtekitError
+from ptekit.graph import Graph
 from ptekit.nodes import origin
 from ptekit.quantize.embeddings import quantize_embeddings
 from ptekit.quantize.equalization import gains_before_linears

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import explained
+from ptekit.graph import Graph
 from ptekit.isolation import borrowed
 from ptekit.nodes import origin
 from ptekit.quantize.channels import by_channel, has_rows

@@ -13,8 +13,8 @@ from torch.export import Dim, ShapesCollection
 
 from ptekit.capture import Captured, capture
 from ptekit.capture.flat import run_graph
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, UsageError, explained
+from ptekit.graph import Graph
 from ptekit.isolation import undisturbed_process
 from ptekit.models import ModelSource, load_methods
 from ptekit.models.model import Model

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import explained
+from ptekit.graph import Graph
 from ptekit.isolation import borrowed
 from ptekit.nodes import is_layer, operator_name, origin
 from ptekit.tensors import Tensors, fresh_copies

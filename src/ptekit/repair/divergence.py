@@ -7,12 +7,12 @@ import math
 import torch
 
 from ptekit.isolation import borrowed
-from ptekit.language.corpus import SEARCH_TOKENS, Corpus, Purpose
 from ptekit.language.whole import whole_graph, whole_inputs
 from ptekit.making import Maker
 from ptekit.plan import Plan
+from ptekit.quantize.corpus import SEARCH_TOKENS, Corpus, Purpose
+from ptekit.quantize.simulation import simulator
 from ptekit.verify.gates import Criteria
-from ptekit.verify.simulation import simulator
 from ptekit.verify.text_metrics import divergences
 
 # Other text loses somewhat more or less than the data's, and a measured perplexity adds its own luck.

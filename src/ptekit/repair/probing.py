@@ -13,8 +13,8 @@ import torch
 
 from ptekit.binary import FORWARD, Binary
 from ptekit.capture.flat import FlatModule
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
+from ptekit.graph import Graph
 from ptekit.isolation import running
 from ptekit.lowering.caller import lower, serialize
 from ptekit.making import Made, Maker
@@ -22,13 +22,13 @@ from ptekit.nodes import is_dequantize, origin
 from ptekit.plan import Plan, Remedy
 from ptekit.precision import Precision
 from ptekit.quantize.dynamic import dynamic_source
+from ptekit.quantize.simulation import simulator
 from ptekit.runtime.session import Session
 from ptekit.tensors import Tensors, tensors_in
 from ptekit.verify.compare import are_close
 from ptekit.verify.gates import Criteria
 from ptekit.verify.noise import still_graph
 from ptekit.verify.probes import probes
-from ptekit.verify.simulation import simulator
 
 _FRESH_INPUTS = 3
 _SAMPLES = 8

@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, did_you_mean, explained
+from ptekit.graph import Graph
 from ptekit.rewrites.attention import batched_attention, bounded_attention, fused_attention, plain_attention
 from ptekit.rewrites.batch_norm import fold_batch_norm
 from ptekit.rewrites.caches import cache_as_buffers

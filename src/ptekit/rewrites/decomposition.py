@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ptekit.capture.graph import Graph
 from ptekit.errors import explained
+from ptekit.graph import Graph
 from ptekit.nodes import operator_name, origin
 from ptekit.rewrites.editing import inline
 from ptekit.upstream.decompositions import simplified

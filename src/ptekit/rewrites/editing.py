@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ptekit.nodes import operator_name
 from ptekit.upstream.decompositions import Tracer, as_written
+from ptekit.upstream.pytree import tree_flatten, tree_unflatten
 
 _PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
 

@@ -6,6 +6,7 @@ their inputs.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -54,7 +55,7 @@ def to_float32(module: fx.GraphModule) -> None:
     """Undo such a cast, but for the inputs, outputs and state. Quantizers and delegates expect float32."""
     output = module.graph.output_node()
     casts: dict[fx.Node, fx.Node] = {}
-    dtypes = [value_of(x).dtype for x in output.args[0]]  # type: ignore[union-attr]
+    dtypes = [x.dtype for x in value_of(output.args[0])]
     for node in list(module.graph.nodes):
         if node.op == "call_function":
             written = node.args[0] if node.target is aten.copy_.default else None
@@ -64,7 +65,7 @@ def to_float32(module: fx.GraphModule) -> None:
                     node.replace_input_with(source, casts[source])
             node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), _as_float32)
             refresh(node)
-    ends = zip(output.args[0], dtypes, strict=True)  # type: ignore[arg-type]
+    ends: Iterable[tuple[Any, torch.dtype]] = zip(output.args[0], dtypes, strict=True)  # type: ignore[arg-type]
     output.args = (tuple(x if value_of(x).dtype == dtype else _cast(module, x, dtype, output) for x, dtype in ends),)
 
 

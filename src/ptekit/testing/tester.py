@@ -22,8 +22,8 @@ from torch.export import ExportedProgram
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured, capture
 from ptekit.capture.flat import FlatModule
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError
+from ptekit.graph import Graph
 from ptekit.isolation import borrowed, running, undisturbed_process
 from ptekit.lowering import edge as edge_steps
 from ptekit.models.exported import from_program
@@ -32,6 +32,7 @@ from ptekit.plan import Plan
 from ptekit.planning import plan_for
 from ptekit.precision import Precision
 from ptekit.quantize import convert, observe_weights, prepare
+from ptekit.quantize.simulation import simulator
 from ptekit.rewrites import rewrite
 from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_sdk, require_tools
 from ptekit.targets.base import Target
@@ -45,7 +46,6 @@ from ptekit.upstream.harness import edge_config_of, partitioners_of
 from ptekit.verify.compare import Trial, mismatch
 from ptekit.verify.probes import random_inputs
 from ptekit.verify.rounding import with_rounding_loss
-from ptekit.verify.simulation import simulator
 
 _CALIBRATION_INPUTS = 16
 

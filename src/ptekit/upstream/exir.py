@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 
 from executorch.exir import ExecutorchProgramManager
+from executorch.exir.dialects._ops import ops as ops
 from executorch.exir.program import _program
 from torch import fx
 from torch.export import ExportedProgram

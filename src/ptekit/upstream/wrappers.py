@@ -23,7 +23,7 @@ def run_plainly(part: Any) -> None:
     if isinstance(part, nn.Module):
         vars(part).pop("_compiled_call_impl", None)
         if "_orig_mod" in part._modules:
-            vars(part)["forward"] = part._orig_mod.__call__
+            vars(part)["forward"] = part.get_submodule("_orig_mod").__call__
 
 
 def without_wrappers(key: str) -> str:

@@ -14,9 +14,9 @@ from torch import Tensor
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.flat import FlatModule
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, explained
 from ptekit.evidence import Evidence
+from ptekit.graph import Graph
 from ptekit.isolation import running
 from ptekit.precision import Precision
 from ptekit.report import CheckReport, OutputError

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ptekit.binary import Binary
-from ptekit.capture.graph import Graph
 from ptekit.formats.pte import with_operator_renamed
+from ptekit.graph import Graph
 from ptekit.isolation import Runner
 from ptekit.rewrites import rewrite
 from ptekit.upstream.torch_internals import is_random

@@ -11,10 +11,10 @@ from ptekit.capture.flat import FlatModule
 from ptekit.capture.quantized import without_rounding
 from ptekit.errors import explained
 from ptekit.isolation import Runner, running
+from ptekit.quantize.simulation import simulating
 from ptekit.tensors import Tensors
 from ptekit.verify.noise import draws_noise, still_graph, still_reference
 from ptekit.verify.probes import probes, stand_ins_for_data
-from ptekit.verify.simulation import simulating
 from ptekit.verify.subject import Subject
 
 _FRESH_INPUTS = 3

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.node import map_aggregate
 
-from ptekit.capture.graph import Graph
+from ptekit.graph import Graph
 from ptekit.isolation import borrowed, running
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Trial, powers

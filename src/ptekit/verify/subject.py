@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from ptekit.binary import Binary
 from ptekit.capture import Captured
-from ptekit.capture.graph import Graph
+from ptekit.graph import Graph
 from ptekit.integer_io import IntegerIo
 from ptekit.precision import Precision
 from ptekit.targets.base import Target

@@ -13,19 +13,19 @@ import torch
 from torch import Tensor
 
 from ptekit.binary import FORWARD
-from ptekit.capture.graph import Graph
 from ptekit.errors import PtekitError, explained
 from ptekit.evidence import Evidence
+from ptekit.graph import Graph
 from ptekit.isolation import borrowed
-from ptekit.language.corpus import Corpus, Purpose
 from ptekit.language.decoding import Engine, FileEngine, continuation, opening
 from ptekit.language.eager import EagerEngine, Passage
-from ptekit.language.script import Scene, scenes
 from ptekit.language.spec import ENCODE
 from ptekit.language.text import text_of
 from ptekit.language.whole import whole_graph, whole_inputs
 from ptekit.precision import Precision
 from ptekit.progress import Progress
+from ptekit.quantize.corpus import Corpus, Purpose
+from ptekit.quantize.simulation import simulator
 from ptekit.report import Accuracy, CheckReport, OutputError
 from ptekit.runtime.session import Session
 from ptekit.targets.base import Target
@@ -35,7 +35,7 @@ from ptekit.verify.compare import Meter, Trial, faults, mismatch
 from ptekit.verify.gates import Criteria, float_gate, simulation_gate
 from ptekit.verify.golden import Record
 from ptekit.verify.judge import advice, against_the_nearer
-from ptekit.verify.simulation import simulator
+from ptekit.verify.script import Scene, scenes
 from ptekit.verify.subject import Subject
 from ptekit.verify.text_metrics import Perplexity, WordErrors
 

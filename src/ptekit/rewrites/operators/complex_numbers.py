@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map
 
 from ptekit.rewrites.editing import trace_before
 from ptekit.rewrites.operators import fourier
 from ptekit.upstream.complex_parts import Parts, on_parts
 from ptekit.upstream.decompositions import in_core_operators
+from ptekit.upstream.pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from ptekit.capture.graph import Graph
+from ptekit.graph import Graph
 from ptekit.tensors import raw_bytes
 
 _META = ("nn_module_stack", "stack_trace", "custom")
@@ -20,7 +20,8 @@ def digest(parts: Iterable[Any]) -> str:
     own = hashlib.sha256()
     for part in parts:
         contents: list[Any] = [repr((part.dtype, part.shape) if isinstance(part, Tensor) else part).encode()]
-        for content in [*contents, raw_bytes(part)] if isinstance(part, Tensor) else contents:
+        contents += [raw_bytes(part)] if isinstance(part, Tensor) else []
+        for content in contents:
             own.update(len(content).to_bytes(8))
             own.update(content)
     return own.hexdigest()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -11,7 +12,7 @@ from torch.export import Dim, ExportedProgram
 
 from ptekit.signature import TensorSpec
 from ptekit.targets.flow import DynamicAxis, Setting, VanishingAxes
-from ptekit.tensors import Tensors, fresh_copies
+from ptekit.tensors import Tensors, fresh_copies, tensors_in
 
 
 @dataclass(frozen=True)
@@ -62,3 +63,11 @@ class Graph:
             for spec in self.inputs
         )
         return torch.export.export(self.module, fresh_copies(self.example), dynamic_shapes=dims, strict=False)
+
+
+def traced_inputs(program: ExportedProgram) -> tuple[Any, ...]:
+    """Give the fake tensor, with its symbolic sizes, of each tensor that the user passes."""
+    names = set(program.graph_signature.user_inputs)
+    return tensors_in(
+        [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    )

@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from ptekit.capture import Captured
-from ptekit.capture.graph import Graph
 from ptekit.data import Dataset
 from ptekit.data.batching import Sample
 from ptekit.data.text import PASSAGE_TOKENS
+from ptekit.graph import Graph
 from ptekit.invent import invent_inputs
 from ptekit.isolation import borrowed
 from ptekit.language.decoding import continuation, opening

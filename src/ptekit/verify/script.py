@@ -9,10 +9,10 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from ptekit.language.corpus import Corpus
 from ptekit.language.eager import Passage
 from ptekit.language.text import tokenizer_of
 from ptekit.preprocess.text import SENTENCES
+from ptekit.quantize.corpus import Corpus
 
 _PROMPT, _STEPS, _STEPS_AT_THE_END = 7, 16, 6
 _SECOND_PROMPT, _SECOND_STEPS = 37, 6

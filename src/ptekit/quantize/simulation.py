@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.node import map_aggregate
 
-from ptekit.capture.digests import digest, graph_digest
-from ptekit.capture.graph import Graph
+from ptekit.digests import digest, graph_digest
+from ptekit.graph import Graph
 from ptekit.isolation import Runner, running
 from ptekit.nodes import is_conversion, is_layer, operator_name
 from ptekit.precision import Precision
