@@ -23,6 +23,7 @@ import ptekit
 from ptekit import PtekitError
 from ptekit.capture import capture
 from ptekit.data import open_data
+from ptekit.data.npz import read_whole
 from ptekit.data.table import entries
 from ptekit.fleet.orders import read_orders
 from ptekit.formats.etrecord import read_sources
@@ -144,6 +145,19 @@ class TestLimits:
         with pytest.raises(PtekitError, match="in one piece"):
             open_data(tmp_path / "d.npz", vector_model)
 
+    def test_inputs_that_unpack_to_too_much(self, tmp_path, monkeypatch):
+        monkeypatch.setattr("ptekit.data.npz.TENSOR_BYTES", 1000)
+        np.savez_compressed(tmp_path / "x.npz", np.zeros(1000))
+        with pytest.raises(PtekitError, match="bytes unpacked"):
+            read_whole(tmp_path / "x.npz")
+
+    def test_a_cell(self, tmp_path):
+        (path := tmp_path / "d.csv").write_text(f"text,label\n{'a' * 131_072},1\n{'a' * 131_073},1\n")
+        rows = entries(path, (), None, [])
+        assert len(next(rows)[0]) == 131_072
+        with pytest.raises(PtekitError, match=r"line 3.*field limit"):
+            next(rows)
+
     def test_nesting(self, tmp_path):
         deep = "[" * 100_000 + "]" * 100_000
         for name, text, read in (
@@ -194,7 +208,8 @@ class TestFuzzing:
     """Each reader takes its seed, and meets any damage to it with a result or a PtekitError."""
 
     @pytest.fixture(scope="class")
-    def readers(self, saved, vector_model):
+    @classmethod
+    def readers(cls, saved, vector_model):
         from executorch.exir._serialize.data_serializer import DataEntry, DataPayload
         from executorch.extension.flat_tensor.serialize.serialize import FlatTensorSerializer
 

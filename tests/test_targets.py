@@ -4,7 +4,7 @@ from support import mlp
 
 import ptekit
 from ptekit.precision import Precision
-from ptekit.targets import find_target
+from ptekit.targets import find_target, target_for_backends, target_kinds
 
 
 @pytest.mark.parametrize(
@@ -36,3 +36,11 @@ def test_another_package_adds_a_target(tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     assert ptekit.export(mlp(), (torch.randn(1, 16),), target="Faraway").report.target == "faraway"
+
+
+def test_a_file_runs_on_its_accelerator_and_never_on_a_plug_in_that_shares_a_back_end(monkeypatch):
+    kinds = target_kinds()
+    kinds["narrow"] = type("Narrow", (kinds["xnnpack"],), {"name": "narrow"})
+    monkeypatch.setattr("ptekit.targets.target_kinds", lambda: kinds)
+    files = [(), ["XnnpackBackend"], ["XnnpackBackend", "QnnBackend"]]
+    assert [target_for_backends(own).name for own in files] == ["portable", "xnnpack", "qnn"]

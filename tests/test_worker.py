@@ -12,7 +12,8 @@ import torch
 from support import CrashingCompiler, Function, HangingCompiler, convnet, mlp
 
 import ptekit
-from ptekit.worker import shared_worker
+from ptekit.targets.portable import Portable
+from ptekit.worker import WorkerError, shared_worker
 
 
 def is_running(pid):
@@ -95,3 +96,14 @@ def test_a_worker_that_a_fault_has_spoilt_is_replaced(is_spoilt):
     with pytest.raises(ptekit.PtekitError), shared_worker().spoilt_by_faults(is_spoilt) as worker:
         worker.call("parsing", int, "x")
     assert (shared_worker().call("asking", os.getpid) != pid) == is_spoilt
+
+
+def test_neither_a_full_disk_nor_a_task_that_does_not_arrive_is_blamed_on_the_model(monkeypatch):
+    with pytest.raises(WorkerError, match=r"No space left.*TMPDIR") as full:
+        shared_worker().call("writing", Path("/dev/full").write_bytes, b"x")
+    assert not full.value.is_fault
+    local = type("Local", (Portable,), {"__module__": "__main__"})
+    monkeypatch.setattr(sys.modules["__main__"], "Local", local, raising=False)
+    with pytest.raises(ptekit.PtekitError, match="not in __main__") as unknown:
+        ptekit.export(mlp(), (torch.randn(1, 16),), target=local())
+    assert "at fault" not in str(unknown.value)

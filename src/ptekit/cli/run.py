@@ -14,8 +14,8 @@ import torch
 
 from ptekit.cli.generate import STOPS
 from ptekit.data.batching import join_rows, split
-from ptekit.data.npz import match_arrays
-from ptekit.errors import PtekitError, UsageError, explained
+from ptekit.data.npz import match_arrays, read_whole
+from ptekit.errors import PtekitError, UsageError
 from ptekit.files import write_together
 from ptekit.isolation import undisturbed_process
 from ptekit.language.generate import writes_text
@@ -75,10 +75,10 @@ def _calls(program: LoadedMethod, inputs: Sequence[str], pair: str | None) -> It
     if not inputs:
         yield "the example", program.example(), None
     elif suffixes == {".npy"}:
-        yield ", ".join(inputs), program.conform([_arrays(text) for text in inputs]), None
+        yield ", ".join(inputs), program.conform([read_whole(Path(text)) for text in inputs]), None
     elif suffixes == {".npz"}:
         for text in inputs:
-            arrays = _arrays(text)
+            arrays = read_whole(Path(text))
             members = match_arrays(Path(text), list(arrays), program.inputs)
             yield text, program.conform([arrays[members[spec.name]] for spec in program.inputs]), None
     elif about and about.preprocess:
@@ -89,12 +89,6 @@ def _calls(program: LoadedMethod, inputs: Sequence[str], pair: str | None) -> It
     else:
         takes = "; ".join(map(str, program.inputs))
         raise PtekitError(f"this file holds no preprocessing. Pass an existing .npz, or an .npy for each of: {takes}.")
-
-
-def _arrays(path: str) -> Any:
-    with explained(f"cannot read {path}", "Save it with numpy.save or numpy.savez."):
-        content = np.load(path)
-        return content if isinstance(content, np.ndarray) else dict(content)
 
 
 def _predictions(

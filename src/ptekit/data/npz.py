@@ -35,6 +35,16 @@ def read(path: Path, signature: Signature, most: int) -> Iterator[dict[str, Any]
             yield dict(zip(columns, row, strict=True))
 
 
+def read_whole(path: Path) -> Any:
+    """Give the array of an .npy, or those of an .npz by name."""
+    with explained(f"cannot read {path}", "Save it with numpy.save or numpy.savez."):
+        content = np.load(path, mmap_mode="r")
+        is_one = isinstance(content, np.ndarray)
+        size = content.nbytes if is_one else sum(member.file_size for member in content.zip.infolist())
+        require_within(size, TENSOR_BYTES, "bytes unpacked", path, "Save the inputs of one call.")
+        return np.array(content) if is_one else dict(content)
+
+
 def match_arrays(path: Path, arrays: Sequence[str], inputs: Sequence[TensorSpec]) -> dict[str, str]:
     """Give the array for each input, and for `label`: by name if every input is named, or else in order."""
     names = [spec.name for spec in inputs]

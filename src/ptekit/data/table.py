@@ -107,6 +107,7 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[int, str,
     candidates = [
         (position, delimiter, header)
         for position, line in enumerate(lines)
+        if len(line) <= csv.field_size_limit()  # With another delimiter, it would be one cell.
         for delimiter in "\t,;|"
         if known & set(header := [_plain(cell) for _, cells in _cells([line], delimiter) for cell in cells])
     ]

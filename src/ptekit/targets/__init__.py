@@ -44,7 +44,7 @@ def find_target(target: str | Target) -> Target:
 def target_for_backends(backend_ids: Collection[str]) -> Target:
     """Choose the target that can run a file with these delegates. Any target's runtime has the default's as well."""
     kinds = [kind for kind in target_kinds().values() if kind.backend_id in backend_ids]
-    return kinds[-1]() if kinds else Portable()
+    return min(kinds, key=lambda kind: kind.backend_id == Xnnpack.backend_id, default=Portable)()
 
 
 def require_tools(target: Target) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import faulthandler
 import gc
 import os
@@ -13,7 +14,7 @@ import traceback
 from contextlib import suppress
 from typing import Any
 
-from ptekit.errors import CompilerFaultError, PtekitError, describe
+from ptekit.errors import CompilerFaultError, PtekitError, describe, explained
 from ptekit.worker import scratch
 from ptekit.worker.channel import Message, receive
 
@@ -34,12 +35,15 @@ def serve(descriptor: int) -> None:
 def _answer(channel: socket.socket, call: Message, wants_reply: bool) -> None:
     reply: tuple[Any, str | None]
     try:
-        function, args = call.value()
+        with explained("the worker cannot read its task", "Define a target in a module of its own, not in __main__."):
+            function, args = call.value()
         reply = function(*args), None
     except Exception as error:
         traceback.print_exc()
         is_fault = isinstance(error, CompilerFaultError) or not isinstance(error, PtekitError)
         reply = is_fault, describe(error)
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):  # No operation is to blame.
+            reply = False, f"{error.strerror}, for temporary files. Free some room, or set TMPDIR."
     if wants_reply:
         Message.of(reply).send(channel)
 
