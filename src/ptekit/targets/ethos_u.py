@@ -56,7 +56,7 @@ class EthosU(Target):
         if not (find_spec("ethosu") and find_spec("tosa_reference_model")):
             return (
                 "Vela and the TOSA tools are not installed. "
-                "Run: pip install 'executorch[ethos-u]==1.6.0' (the extra 'ethos-u')."
+                "On Python 3.13 or older, run: pip install 'executorch[ethos-u]==1.6.0' (the extra 'ethos-u')."
             )
         return None
 
