@@ -1,6 +1,7 @@
 """Models, examples and files as people really have them give what clean ones give."""
 
 import copy
+import csv
 import json
 import unicodedata
 from collections import Counter
@@ -9,6 +10,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from PIL import Image
 from support import Attention, Function, captured, colour_classifier, convnet, mlp, sqnr_db
 from torch import nn
@@ -175,3 +178,18 @@ def test_a_plan_as_people_edit_it(tmp_path):
         load(keep_float=[{"modul": "fc", "operator": "aten::linear"}])
     with pytest.raises(ptekit.PtekitError, match="newer ptekit"):
         load(version=2)
+
+
+@given(st.lists(st.text('ab \t\n"', min_size=1).map(lambda x: f"a{x}b"), min_size=1, max_size=5), st.booleans())
+def test_tab_separated_text_is_read_as_a_spreadsheet_quoted_it(tmp_path, texts, is_first):
+    order = slice(None, None, 1 if is_first else -1)
+    with (path := tmp_path / "d.tsv").open("w", newline="") as file:
+        csv.writer(file, "excel-tab").writerows([["text", "label"][order], *([text, "1"][order] for text in texts)])
+    assume(not any("\t" in text and "\n" in text for text in texts))  # Its lines could each pass for a row.
+    assert [row[:2] for row in entries(path, (), None, [])] == [(text, "1") for text in texts]
+
+
+def test_tab_separated_text_may_hold_bare_quotes(tmp_path):
+    texts = ['"so he said', "and then", 'it ended"', '"a" or "b"']
+    (path := tmp_path / "d.tsv").write_text("label\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+    assert [row[0] for row in entries(path, (), None, [])] == texts

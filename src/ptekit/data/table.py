@@ -6,6 +6,8 @@ import csv
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from copy import copy
 from functools import partial
 from itertools import chain, islice, tee
 from pathlib import Path
@@ -85,7 +87,7 @@ def _rows(path: Path, file: Iterator[str], wanted: Sequence[str]) -> Iterator[Ro
     position, delimiter, header = found
     number = position + 1
     try:
-        for count, cells in _cells(chain(top[position + 1 :], file), delimiter):
+        for count, cells in _cells(chain(top[position + 1 :], file), delimiter, len(header)):
             number += count
             if any(cell.strip() for cell in cells[len(header) :]):
                 fix = f"Quote any text that holds {delimiter!r}."
@@ -114,20 +116,37 @@ def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[int, str,
     return max((found for found in candidates if found[0] == candidates[0][0]), key=lambda f: len(f[2]), default=None)
 
 
-def _cells(lines: Iterable[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Give each row with its count of lines.
-
-    Tab-separated files are mostly unquoted, so there a quote counts only if it encloses a whole cell.
-    """
-    quoting: Any = csv.QUOTE_NONE if delimiter == "\t" else csv.QUOTE_MINIMAL
-    read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True, quoting=quoting)
+def _cells(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator[tuple[int, list[str]]]:
+    """Give each row with its count of lines. `width` is the header's."""
+    if delimiter == "\t":
+        yield from _tabbed_cells(iter(lines), width)
+        return
+    read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
     lines, behind = tee(lines)
     rows, done = read(lines), 0
     for cells in rows:
         own, done = list(islice(behind, rows.line_num - done)), rows.line_num
         if len(own) > 1:  # A stray quote would otherwise swallow the rows after it.
             next(read(own, strict=True))
-        yield len(own), [_unquoted(cell) for cell in cells] if delimiter == "\t" else cells
+        yield len(own), cells
+
+
+def _tabbed_cells(lines: Iterator[str], width: int) -> Iterator[tuple[int, list[str]]]:
+    """Many such files quote nothing. So quotes hold a tab or a line break only where the row has no other reading."""
+    (lines,) = tee(lines, 1)
+    while True:
+        ahead, own = copy(lines), list(islice(lines, 1))
+        if not own:
+            return
+        cells = [
+            _unquoted(x) for x in next(csv.reader(own, "excel-tab", skipinitialspace=True, quoting=csv.QUOTE_NONE))
+        ]
+        with suppress(csv.Error):
+            quoted = next(rows := csv.reader(ahead, "excel-tab", strict=True))
+            spanned = [*own, *islice(copy(lines), rows.line_num - 1)]
+            if len(quoted) == width and any(line.count("\t") + 1 != width for line in spanned):
+                own, cells = [*own, *islice(lines, rows.line_num - 1)], quoted
+        yield len(own), cells
 
 
 def _unquoted(cell: str) -> str:
