@@ -25,7 +25,7 @@ bench: $(VENV)/.installed
 
 # uv installs these packages many times faster than pip.
 $(VENV)/.installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "ptekit needs Python 3.11 or newer. Try: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "ptekit needs Python 3.11 to 3.14. Try: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv pip install --compile-bytecode --python $(BIN)/python --editable '.[dev,ethos-u,neutron,openvino,qnn,ray]'

@@ -32,10 +32,7 @@ class Openvino(Target):
 
     def missing_tools(self) -> str | None:
         if not (find_spec("openvino") and find_spec("nncf")):
-            return (
-                "OpenVINO and NNCF are not installed. "
-                "On Python 3.14 or older, run: pip install 'openvino<2027' nncf (the extra 'openvino')."
-            )
+            return "OpenVINO and NNCF are not installed. Run: pip install 'openvino<2027' nncf (the extra 'openvino')."
         return None
 
     def tools(self) -> str | None:
