@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from support import Attention, convnet, needs, program_of, sqnr_db
@@ -44,3 +46,15 @@ def test_the_stock_partitioner_still_ignores_names_to_skip_and_lacks_logical_or(
     relu, either = (graph.call_function(op.default, (x,)) for op in (ops.edge.aten.relu, ops.edge.aten.logical_or))
     support = _stock.partitioner.OpenvinoOperatorsSupport(op_names_to_skip={relu.name})
     assert support.is_node_supported(None, relu) and not support.is_node_supported(None, either)
+
+
+def test_int8_does_not_saturate_on_a_cpu_without_vnni(cli, tmp_path):
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "def build():\n"
+        "    torch.nn.init.uniform_((layer := torch.nn.Conv2d(32, 32, 3)).weight, 0.8, 1)\n"
+        "    return layer, (torch.rand(1, 32, 8, 8),)"
+    )
+    options = "-t", "openvino", "-p", "int8", "--data", "random", "--json"
+    report = json.loads(cli("export", "net.py:build", *options, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}).stdout)
+    assert report["check"]["passed"] and not report["plan"]["keep_float"]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -36,8 +35,7 @@ class Openvino(Target):
         return None
 
     def tools(self) -> str | None:
-        """It compiles for the CPU that it finds."""
-        return platform.node()
+        return ""  # It is a package, and compiles for this host. The cache knows both.
 
     def rewrites(self, precision: Precision) -> Sequence[str]:
         return (*COMMON_REWRITES, "plain_attention", *AFTER_ATTENTION)

@@ -6,6 +6,7 @@ operation that asks for it, so that one operation cannot be kept in float.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,10 +15,26 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec, Quantizer
 
 from ptekit.nodes import operator_name
-from ptekit.rewrites.editing import constant_value
+from ptekit.rewrites.editing import constant_value, value_of
 
 _CONVOLUTIONS = ("aten::conv1d", "aten::conv2d", "aten::conv3d")
 _LEAST_SCALE = 2**-20
+
+
+class _SevenBits:
+    """An x86 CPU without VNNI adds pairs of products in 16 bits, and saturates. OpenVINO takes only whole bytes."""
+
+    def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
+        scale, zero = super().calculate_qparams()  # type: ignore[misc]
+        return 2 * scale, zero
+
+
+class _HalfRows(_SevenBits, pt2e.PerChannelMinMaxObserver):  # type: ignore[misc]
+    pass
+
+
+class _MovingHalfRows(_SevenBits, pt2e.MovingAveragePerChannelMinMaxObserver):  # type: ignore[misc]
+    pass
 
 
 class LayerQuantizer(Quantizer):  # type: ignore[misc]
@@ -30,13 +47,15 @@ class LayerQuantizer(Quantizer):  # type: ignore[misc]
         ranges = observer(pt2e.HistogramObserver, pt2e.MovingAverageMinMaxObserver)
         rows = observer(pt2e.PerChannelMinMaxObserver, pt2e.MovingAveragePerChannelMinMaxObserver)
         self._activation = QuantizationSpec(torch.uint8, ranges, 0, 255, torch.per_tensor_affine)
-        self._weight = QuantizationSpec(torch.int8, rows, -128, 127, torch.per_channel_symmetric, ch_axis=0)
+        self._depthwise = QuantizationSpec(torch.int8, rows, -128, 127, torch.per_channel_symmetric, ch_axis=0)
+        self._weight = replace(self._depthwise, observer_or_fake_quant_ctr=observer(_HalfRows, _MovingHalfRows))
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         for node in model.graph.nodes:
             name, inputs = operator_name(node), node.args[:2]
             if name in (*_CONVOLUTIONS, "aten::linear") and constant_value(model, inputs[1]) is not None:
-                specs = dict(zip(inputs, (self._activation, self._weight), strict=True))
+                weight = self._depthwise if _is_depthwise(node) else self._weight
+                specs = dict(zip(inputs, (self._activation, weight), strict=True))
             elif name == "aten::add" and _is_residual(node):
                 specs = dict.fromkeys(inputs, self._activation)
             else:
@@ -47,6 +66,12 @@ class LayerQuantizer(Quantizer):  # type: ignore[misc]
 
     def validate(self, model: fx.GraphModule) -> None:
         pass
+
+
+def _is_depthwise(layer: fx.Node) -> bool:
+    """Its kernels sum in 32 bits on every CPU."""
+    x, weight = value_of(layer.args[:2])
+    return weight.ndim == 4 and weight.shape[1] == 1 < weight.shape[0] and x.shape[-3] == weight.shape[0]
 
 
 def _is_residual(add: fx.Node) -> bool:
