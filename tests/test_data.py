@@ -13,9 +13,12 @@ from support import Function, captured, colour_classifier, mlp
 from torch.export import Dim
 from torch.utils.data import DataLoader, TensorDataset
 
+import ptekit
 from ptekit import PtekitError
 from ptekit.capture import capture
 from ptekit.data import open_data
+from ptekit.data.labels import Classes
+from ptekit.data.samples import SampleReader
 from ptekit.models import load_model
 
 
@@ -77,7 +80,7 @@ def test_dicts_and_tuples_are_matched_to_the_arguments():
         (torch.zeros(1, 15), r"item 1 of the data: input has the shape \[1, 15\]"),
         (torch.full((1, 16), torch.nan), "NaN"),
         (torch.zeros(1, 16, dtype=torch.uint8), "uint8"),
-        ((torch.zeros(1, 16), 8), "Use 0 to 7"),
+        ((torch.zeros(1, 16), 8), "use 0 to 7"),
         ((torch.zeros(1, 16), 1, 2), "3 parts"),
         ("a text", "no tensor"),
     ],
@@ -176,6 +179,7 @@ class TestTable:
             ("d.csv", 'text,label\n"""good"", a film",1\nit was bad,0\n'),
             ("d.CSV", '\ufeffMy reviews;\r\n\r\nLabel ; Text\r\nGLAD;"""good"", a film"\r\n;\r\nsad;it was bad\r\n'),
             ("d.tsv", 'id\tsentence\tlabel\n7\t"""good"", a film"\t1.0\n\n8\tit was bad\t0'),
+            ("d.csv", 'Review,\ntext,label\n"""good"", a film",1\nit was bad,0\n'),
             ("d.jsonl", '{"Text": "\\"good\\", a film", "label": 1}\n\n{"Text": "it was bad", "label": "sad"}\n'),
         ],
     )
@@ -188,6 +192,22 @@ class TestTable:
         options = {"text_columns": ["A", "b"], "label_column": "stars"}
         ((ids, labels),) = self.read(model, tmp_path / "d.csv", "a,b,stars\ngood,bad,1\n", **options)
         assert (ids, labels) == ([[2, 10, 3, 11, 3]], (1,))
+
+    def test_no_line_of_prose_is_taken_for_a_header(self, model, tmp_path):
+        lines = ["good, content, bad", "Question", "a film"]
+        assert len(self.read(model, tmp_path / "d.txt", "\n".join(lines))) == 3
+
+    def test_one_column_may_be_named_without_a_list(self, model, tmp_path):
+        assert self.read(model, tmp_path / "d.csv", "body\ngood\n", text_columns="body") == [([[2, 10, 3]], None)]
+        with pytest.raises(PtekitError, match="are for a table"):
+            ptekit.export("example:linear", data="random", label_column="stars")
+
+    def test_rows_of_a_dataset_and_pairs(self, model):
+        (row,) = open_data([{"idx": 7, "sentence": "good", "label": 1}], model)
+        assert (row.inputs[0].tolist(), row.labels) == ([[2, 10, 3]], (1,))
+        reader = SampleReader(model.model, model.signature, classes=None)
+        assert reader.read(("good", "bad"), "")[0].inputs[0].tolist() == [[2, 10, 3, 11, 3]]
+        assert reader.read(("good", 0.5), "")[0].labels is None and "not used" in reader.notes[0]
 
     def test_long_text_is_cut_and_short_text_padded_to_a_fixed_length(self, text_model, tmp_path):
         fixed = capture(replace(load_model(text_model), dynamic_shapes=None))
@@ -217,3 +237,11 @@ def test_keyword_arguments_that_a_loader_lacks_come_from_the_example():
     )
     assert [sample.inputs[1].tolist() for sample in dataset] == [[[3] * 4]] * 7
     assert "kept the example's values" in dataset.notes[0]
+
+
+def test_sorted_order_never_overrules_a_folder_that_names_its_class():
+    classes = Classes(2, ("cat", "dog"))
+    assert classes.index_folders({"cat", "puppy"}) == {"cat": 0, "puppy": 1}
+    assert classes.index_folders({"1", "2"}) == {"1": 0, "2": 1}
+    with pytest.raises(PtekitError, match="'kitty' fits no one class"):
+        classes.index_folders({"dog", "kitty"})

@@ -105,3 +105,11 @@ def test_an_unwritable_folder_is_found_before_the_model_is_loaded(cli, tmp_path)
     (tmp_path / "taken").touch()
     done = cli("export", "no/such-model", "-o", "taken/m.pte")
     assert done.returncode == 1 and "cannot write in" in done.stderr
+
+
+def test_an_output_never_replaces_a_file_of_another_kind(cli, tmp_path):
+    for name in ("net.py", "x.npz"):
+        (tmp_path / name).write_text("precious")
+    assert "is not a program" in cli("export", "net.py:build", "-o", "net.py").stderr
+    assert "is an input" in cli("run", "m.pte", "x.npz", "-o", "x.npz").stderr
+    assert {(tmp_path / name).read_text() for name in ("net.py", "x.npz")} == {"precious"}

@@ -34,7 +34,7 @@ def test_an_edited_plan_is_obeyed_or_its_fault_named(tmp_path):
     for edits, message in [
         ({"keep_float": [{"module": "3", "operator": "aten::linear"}]}, "no such operation"),
         ({"rewrites": ["fold_constant"]}, "Nearest: fold_constants"),
-        ({"rewrite": []}, "rewrite: Extra inputs"),
+        ({"rewrite": []}, "rewrite: unknown key"),
         ({"version": 2}, "version"),
         ({"model": nn.Linear(256, 256)}, "another graph"),
     ]:
@@ -72,3 +72,10 @@ def test_nodes_are_named_by_module_call_operator_and_ordinal():
         NodeRef(module="layer", call=1, operator="aten::linear"),
         NodeRef(module="", operator="aten::sin", ordinal=1),
     ]
+
+
+def test_a_plans_precision_and_its_rewrites_must_agree():
+    model, example = mlp(), (torch.randn(1, 16),)
+    edited = ptekit.export(model, example, check=False).plan.model_copy(update={"precision": "fp16"})
+    with pytest.raises(ptekit.PtekitError, match="End them with to_half"):
+        ptekit.export(model, example, plan=edited)

@@ -10,9 +10,8 @@ from typing import Any
 from torch import Tensor, fx
 
 from ptekit.graph import Graph
+from ptekit.nodes import PROVENANCE
 from ptekit.tensors import raw_bytes
-
-_META = ("nn_module_stack", "stack_trace", "custom")
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -29,7 +28,7 @@ def digest(parts: Iterable[Any]) -> str:
 
 def graph_digest(graph: Graph) -> str:
     described = (
-        (node.op, node.name, str(node.target), node.args, node.kwargs, [node.meta.get(key) for key in _META])
+        (node.op, node.name, str(node.target), node.args, node.kwargs, [node.meta.get(key) for key in PROVENANCE])
         for node in all_nodes(graph)
     )
     weights = chain.from_iterable(graph.module.state_dict().items())

@@ -25,6 +25,10 @@ def output_path(where: PathLike, name: str) -> Path:
     """Resolve `where`, a file or a folder, to the path of the program. A path with no suffix is a folder."""
     path = Path(where).expanduser()
     is_folder = path.is_dir() or os.fspath(where).endswith(os.sep) or not (path.suffix or path.exists())
+    if path.is_file() and path.suffix.lower() != ".pte":
+        with suppress(OSError), path.open("rb") as file:
+            if (start := file.read(8)) and start[4:6] != b"ET":
+                raise PtekitError(f"{path} exists and is not a program, so it would be lost. Name a .pte file.")
     return path / f"{name}.pte" if is_folder else path
 
 

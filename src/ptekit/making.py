@@ -18,8 +18,8 @@ from ptekit.errors import NothingToQuantizeError, UnlowerableError
 from ptekit.graph import Graph
 from ptekit.integer_io import IntegerIo
 from ptekit.lowering.bisection import find_faults
-from ptekit.lowering.caller import Lowered, compiles, lower, no_kernel, require_delegation, serialize
-from ptekit.lowering.compiler import Archives
+from ptekit.lowering.caller import compiles, lower, no_kernel, require_delegation, serialize
+from ptekit.lowering.compiler import Archives, Lowered
 from ptekit.metadata import constant_methods
 from ptekit.nodes import operator_name, origin
 from ptekit.plan import Plan

@@ -14,6 +14,8 @@ from ptekit.errors import model_frame, model_line
 if TYPE_CHECKING:
     from torch import fx
 
+PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
+"""The keys of a node's meta that say where it came from."""
 # Export, serialization, decomposition and ExecuTorch's passes all carry `meta["custom"]` along.
 _ORIGIN = "ptekit_origin"
 # Which argument's last axis a matrix product sums over.
@@ -45,6 +47,19 @@ def source_place(node: fx.Node) -> str | None:
 def _frames(node: fx.Node) -> list[FrameSummary]:
     found = re.findall(r'File "(.+)", line (\d+), in (.+)', node.meta.get("stack_trace") or "")
     return [FrameSummary(file, int(number), function) for file, number, function in found]
+
+
+def state_writes(graph: fx.Graph) -> dict[Any, fx.Node]:
+    """Give each buffer that the graph updates, and the node that does so."""
+    return {node.args[0]: node for node in graph.nodes if _is_write(node)}
+
+
+def is_written(node: fx.Node) -> bool:
+    return any(_is_write(user) and user.args[0] is node for user in node.users)
+
+
+def _is_write(node: fx.Node) -> bool:
+    return node.op == "call_function" and operator_name(node) == "aten::copy_"
 
 
 def is_conversion(node: fx.Node) -> bool:

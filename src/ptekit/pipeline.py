@@ -95,7 +95,7 @@ def export(
     if quantized_io and not target.has_integer_io:
         raise UsageError(f"{target} takes and returns floats. Leave out --quantized-io.")
     require_data_early(model, target, named, has_data=data is not None)
-    require_readable(data)
+    require_readable(data, names_columns=bool(text_columns or label_column))
     job = Job(
         target=target,
         precision=named,
@@ -120,7 +120,7 @@ def export(
             model = model.converted() if isinstance(model, QatModel) else model
             request: dict[str, Any] = {
                 "dynamic": target.has_dynamic_shapes,
-                "generates": not quantizer and (named or target.precisions()[0]) in target.generates_in,
+                "generates": not quantizer and (named or target.most_exact) in target.generates_in,
                 "context": context or (replayed.context if replayed else None),
             }
             load = partial(load_methods, model, args, kwargs, dynamic_shapes, input_shapes, weights=weights, **request)

@@ -11,7 +11,7 @@ from ptekit.errors import PtekitError, UsageError
 from ptekit.models import language_of
 from ptekit.plan import Plan
 from ptekit.precision import Precision
-from ptekit.rewrites.half import has_narrow_weights
+from ptekit.rewrites.half import has_narrow_weights, narrowing_in
 from ptekit.targets.base import Target
 
 
@@ -31,6 +31,9 @@ def plan_for(methods: Mapping[str, Captured], target: Target, precision: Precisi
     if existing:
         # Any other rewrite could come between a quantized operation and its conversions.
         rewrites = () if target.folds_quantize else ("unfold_weights",)
+    if given and (listed := narrowing_in(given.rewrites)) != (needed := narrowing_in(rewrites)):
+        fix = f"End them with {needed[0]}" if needed else f"Take out {listed[0]}"
+        raise PtekitError(f"the plan's rewrites do not give its precision, {precision}. {fix}, or export without it.")
     if given and given.widen and not target.widening(precision):
         raise PtekitError(f"{target} has no wider type than {precision}. Move the plan's widen into its keep_float.")
     language = language_of(captured.model for captured in methods.values())
@@ -69,7 +72,7 @@ def _require_joinable(methods: Mapping[str, Captured], target: Target) -> None:
 
 def _precision_for(existing: Precision | None, target: Target, named: Precision | None) -> Precision:
     if existing is None:
-        return named or target.precisions()[0]
+        return named or target.most_exact
     if named not in (None, existing):
         raise PtekitError(f"the model is already quantized to {existing}, not {named}. Leave out -p.")
     # With no delegate, the conversions are operators like any other.

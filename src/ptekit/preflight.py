@@ -67,7 +67,7 @@ def source_of(name: str) -> str:
 def require_data_early(model: object, target: Target, precision: Precision | None, *, has_data: bool) -> None:
     """Refuse before loading, unless the model may turn out to be quantized already."""
     if isinstance(model, str | os.PathLike) and source_of(os.fspath(model)) not in ("factory", "exported"):
-        require_data(target, precision or target.precisions()[0], has_data=has_data)
+        require_data(target, precision or target.most_exact, has_data=has_data)
 
 
 def _with_sdk_python(target: Target, python: PathLike | None) -> Target:

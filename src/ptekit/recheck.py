@@ -65,7 +65,7 @@ def check(
         return report
     if method is not None:
         raise UsageError("--method goes with --write-inputs or --outputs. A check here covers all methods.")
-    require_readable(data)
+    require_readable(data, names_columns=bool(text_columns or label_column))
     start_runtime(verbose=verbose)
     with undisturbed_process(verbose=verbose):
         with progress.stage("Load"):
@@ -113,7 +113,7 @@ def _sources_like(
 
 
 def _subject(method: LoadedMethod, captured: Captured, precision: str | Precision | None) -> Subject:
-    own = method.metadata.plan.precision if method.metadata else method.target.precisions()[0]
+    own = method.metadata.plan.precision if method.metadata else method.target.most_exact
     gate = Precision.parse(precision or captured.precision or own)
     return Subject(method.binary, method.name, method.target, gate, captured, None, method.integer_io)
 

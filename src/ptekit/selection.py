@@ -41,11 +41,11 @@ class Operations:
     def sources(self, numbers: Iterable[int]) -> dict[NodeRef, str | None]:
         return {self.refs[number]: source_place(self.nodes[number]) for number in numbers}
 
-    def matching(self, patterns: str | Sequence[str], captured: Iterable[Graph]) -> list[NodeRef]:
+    def matching(self, patterns: Sequence[str], captured: Iterable[Graph]) -> list[NodeRef]:
         """`captured` has the graphs before the rewrites, to tell a misspelt name from one that they removed."""
         chosen: set[fx.Node] = set()
         before = [node for graph in captured for node in graph.module.graph.nodes]
-        for pattern in [patterns] if isinstance(patterns, str) else patterns or ():
+        for pattern in patterns:
             chosen.update(_matches(pattern, self.nodes) or _refuse(pattern, self.nodes, before))
         return [ref for ref, node in zip(self.refs, self.nodes, strict=True) if node in chosen]
 

@@ -12,6 +12,7 @@ from torch.fx.graph import CodeGen
 
 from ptekit.capture.flat import FIRST_STACK
 from ptekit.errors import PtekitError
+from ptekit.nodes import state_writes
 from ptekit.upstream import torch_internals
 
 aten = torch.ops.aten
@@ -61,7 +62,7 @@ def unlift(
 
 def _as_state(graph: fx.Graph, buffers: Sequence[fx.Node]) -> tuple[str, ...]:
     """A buffer that this method only reads is written onto itself, so that no later stage takes it for a constant."""
-    written = {node.args[0] for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    written = state_writes(graph)
     with graph.inserting_before(graph.output_node()):
         for buffer in (x for x in buffers if x not in written):
             graph.call_function(aten.copy_.default, (buffer, buffer)).meta.update(buffer.meta)
@@ -70,7 +71,7 @@ def _as_state(graph: fx.Graph, buffers: Sequence[fx.Node]) -> tuple[str, ...]:
 
 def _drop_unread_state(graph: fx.Graph) -> tuple[str, ...]:
     """A buffer that no output depends on, such as a count of calls, is no state. Name the others."""
-    writes = {node.args[0]: node for node in graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    writes = state_writes(graph)
     needed, pending = set(), [graph.output_node()]
     while pending:
         if (node := pending.pop()) not in needed:

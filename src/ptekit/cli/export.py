@@ -91,6 +91,8 @@ def export_command(
             if report.suffix.lower() not in (".html", ".htm"):
                 raise UsageError(f"--report writes a web page. Name a file that ends in .html, not {report}.")
             require_writable(report := report.expanduser())
+        for spec in (spec for spec in compile_spec or () if "=" not in spec):
+            raise UsageError(f"--compile-spec {spec} has no value. Write {spec}=VALUE.")
         start_compiler(chosen, verbose=verbose)
         out.show("Starting")
         program = ptekit.export(

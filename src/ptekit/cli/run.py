@@ -42,6 +42,8 @@ def run_file(
 ) -> tuple[dict[str, Any], list[Row]]:
     if output and output.suffix.lower() != ".npz":
         raise UsageError(f"the outputs are saved as NumPy arrays. Name a file that ends in .npz, not {output}.")
+    if output and output.exists() and any(os.path.isfile(text) and output.samefile(text) for text in inputs):
+        raise UsageError(f"{output} is an input, and would be lost. Name another file with -o.")
     with undisturbed_process(verbose=verbose):
         program = (whole := load(file)).method(method)
         is_raw = method or output or not inputs or Path(inputs[0]).suffix.lower() in (".npy", ".npz")

@@ -20,7 +20,7 @@ from ptekit.data.batching import Piece, Sample, join_rows
 from ptekit.data.labels import Classes
 from ptekit.data.samples import SampleReader
 from ptekit.data.sampling import Spool, reservoir, thinned
-from ptekit.errors import PtekitError
+from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike
 from ptekit.invent import invent_inputs
 from ptekit.language.spec import ENCODE
@@ -97,8 +97,13 @@ def _by_method(data: DataSource | None, names: Collection[str]) -> Mapping[str, 
     return {name: given.get(name) for name in names}
 
 
-def require_readable(data: DataSource | None) -> None:
+def require_readable(data: DataSource | None, *, names_columns: bool = False) -> None:
     """Catch a mistyped path before the model is loaded."""
+    paths = [
+        Path(x) for x in (data.values() if isinstance(data, Mapping) else [data]) if isinstance(x, str | os.PathLike)
+    ]
+    if names_columns and not any(path.suffix.lower() in table.SUFFIXES for path in paths):
+        raise UsageError("--text-column and --label-column are for a table. Pass one as --data, or leave them out.")
     if isinstance(data, str | os.PathLike) and data != RANDOM and not Path(data).expanduser().exists():
         raise PtekitError(f"the data {data} does not exist. Pass a folder, a table of sentences or an .npz file.")
 
@@ -112,6 +117,7 @@ def open_data(
 ) -> Dataset:
     """Select samples evenly from all of `data`, so that its order does not matter: 1,000, or `wanted` if more."""
     size = max(_SELECTED, wanted or 0)
+    text_columns = [text_columns] if isinstance(text_columns, str) else text_columns
     reader = SampleReader(captured.model, captured.signature, Classes.of(captured))
     language = captured.model.language
     if language and not language.spec.has_encoder and not (isinstance(data, str) and data == RANDOM):

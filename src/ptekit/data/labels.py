@@ -43,14 +43,18 @@ class Classes:
         found = self._find(label)
         if found is None:
             names = f" or a class name. {did_you_mean(str(label), self.names)}" if self.names else "."
-            raise PtekitError(f"the label {label!r} fits no one class. Use 0 to {self.count - 1}{names}")
+            raise PtekitError(
+                f"the label {label!r} fits no one class. Leave the labels out, or use 0 to {self.count - 1}{names}"
+            )
         return found
 
     def index_folders(self, folders: Collection[str]) -> dict[str, int]:
         """Map sub-folders to classes. The result is empty if their names have nothing to do with the classes."""
         found = {name: self._find(name) for name in folders}
         if None in found.values() and len(folders) == self.count:
-            return {name: index for index, name in enumerate(sorted(folders))}
+            in_order = {name: index for index, name in enumerate(sorted(folders))}
+            if all(name.isdigit() or found[name] in (None, index) for name, index in in_order.items()):
+                return in_order
         if all(index is None for index in found.values()):
             return {}
         return {name: self.index(name) or 0 for name in folders}

@@ -35,8 +35,12 @@ class SampleReader:
 
     def read(self, sample: Any, origin: str) -> list[Piece]:
         """Read an item of an iterable: tensors, or a text or picture for the model's preprocessing."""
+        if self.model.preprocess and isinstance(sample, Mapping) and self.signature.inputs[0].name not in sample:
+            sample = _item_and_label(sample, origin)
         first, *rest = sample if isinstance(sample, list | tuple) and sample else [sample]
         if self.model.preprocess and len(rest) <= 1:
+            if len(rest) == 1 and isinstance(rest[0], str) and self._takes_pairs_and_no_labels:
+                return self.read_item((first, rest[0]), None, origin)
             if isinstance(first, _RAW):
                 return self.read_item(first, rest[0] if rest else None, origin)
             if isinstance(first, list | tuple) and all(isinstance(item, _RAW) for item in first):  # A loader's batch.
@@ -55,6 +59,12 @@ class SampleReader:
             else:
                 inputs, _ = self._tensors(preprocess(read_image(item) if isinstance(item, Path) else item))
             return self._pieces(inputs, label)
+
+    @property
+    def _takes_pairs_and_no_labels(self) -> bool:
+        own = self.model
+        is_text = isinstance(own.preprocess, Recipe) and own.preprocess.medium == "text"
+        return is_text and not (self.classes or own.metric or own.has_text_labels or own.multi_label)
 
     def _tensors(self, sample: Any) -> tuple[Tensors, Any]:
         own = self.model.arguments()
@@ -92,7 +102,19 @@ class SampleReader:
         if self.model.metric or self.model.has_text_labels or labels is None:
             return labels
         indices = tuple(self.classes.index(label) for label in labels) if self.classes else (None,)
+        if None in indices and any(label is not None for label in labels):
+            self.notes.append("The labels were not used: they are no classes of this model, and it has no metric.")
         return None if None in indices else indices
+
+
+def _item_and_label(row: Mapping[Any, Any], origin: str) -> Any:
+    """Read a row of a Hugging Face dataset. One that holds no text or picture stays as it is."""
+    labels = [key for key in row if str(key).lower() in LABEL_NAMES]
+    raw = [key for key, value in row.items() if isinstance(value, _RAW) and key not in labels]
+    raw = [key for key in raw if isinstance(row[key], Image.Image)] or raw
+    if len(raw) > 1:
+        raise PtekitError(f"{origin}: any of {', '.join(map(str, raw))} could be the input. Pass (input, label).")
+    return (row[raw[0]], *(row[key] for key in labels[:1])) if raw else row
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from itertools import chain, islice, tee
+from itertools import chain, islice, product, tee
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from ptekit.preprocess import Recipe
 
 Row = tuple[int, dict[str, Any]]
 
-_SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
+SUFFIXES = (".csv", ".tsv", ".jsonl", ".txt")
 _TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "tweet", "document", "prompt", "question", "query")
 _PAIR_NAMES = (
     *(("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis"), ("text_a", "text_b")),
@@ -42,9 +42,9 @@ def read(
 
 
 def _require_table(path: Path) -> None:
-    if path.suffix.lower() not in _SUFFIXES:
+    if path.suffix.lower() not in SUFFIXES:
         raise PtekitError(
-            f"cannot read {path} as data. Pass a folder, or a file ending in .npz, {', '.join(_SUFFIXES)}."
+            f"cannot read {path} as data. Pass a folder, or a file ending in .npz, {', '.join(SUFFIXES)}."
         )
 
 
@@ -56,7 +56,7 @@ def entries(
     require_within(path.stat().st_size, TABLE_BYTES, "bytes", path, "Keep some thousands of its rows.")
     wanted = [_plain(name) for name in text_columns]
     with explained(f"cannot read {path}", "Save it as UTF-8."), path.open(encoding="utf-8-sig", newline="") as file:
-        rows = _rows(path, file, wanted)
+        rows = rows_of(path, file, wanted)
         if (first := next(rows, None)) is None:
             return
         texts = _text_columns(path, list(first[1]), wanted)
@@ -69,12 +69,12 @@ def entries(
                 yield item[0] if len(item) == 1 else tuple(item), value, f"{path}, line {number}"
 
 
-def _rows(path: Path, file: Iterator[str], wanted: Sequence[str]) -> Iterator[Row]:
+def rows_of(path: Path, file: Iterator[str], wanted: Sequence[str]) -> Iterator[Row]:
     if path.suffix.lower() == ".jsonl":
         yield from (_json_row(path, number, line) for number, line in enumerate(file, 1) if line.strip())
         return
     top = list(islice(file, _LINES_ABOVE_HEADER))
-    found = _find_header(top, wanted)
+    found = _find_header(top, wanted, may_be_prose=path.suffix.lower() == ".txt" and not wanted)
     if found is None and path.suffix.lower() == ".txt" and not wanted:
         yield from ((number, {"text": line}) for number, line in enumerate(chain(top, file), 1))
         return
@@ -103,17 +103,21 @@ def _json_row(path: Path, number: int, line: str) -> Row:
         return number, {_plain(key): value for key, value in json.loads(line).items()}
 
 
-def _find_header(lines: Sequence[str], wanted: Sequence[str]) -> tuple[int, str, list[str]] | None:
-    """Find the line, and the delimiter, that give the most columns with a text column among them."""
-    known = set(wanted) or {*_TEXT_NAMES, *chain(*_PAIR_NAMES)}
-    candidates = [
-        (position, delimiter, header)
-        for position, line in enumerate(lines)
-        if len(line) <= csv.field_size_limit()  # With another delimiter, it would be one cell.
-        for delimiter in "\t,;|"
-        if known & set(header := [_plain(cell) for _, cells in _cells([line], delimiter) for cell in cells])
-    ]
-    return max((found for found in candidates if found[0] == candidates[0][0]), key=lambda f: len(f[2]), default=None)
+def _find_header(
+    lines: Sequence[str], wanted: Sequence[str], *, may_be_prose: bool
+) -> tuple[int, str, list[str]] | None:
+    """Find the line, and the delimiter, that name a text column and the most others that we know."""
+    texts = set(wanted) or {*_TEXT_NAMES, *chain(*_PAIR_NAMES)}
+    first = next((position for position, line in enumerate(lines) if line.strip()), 0)
+    ranked: dict[tuple[int, ...], tuple[int, str, list[str]]] = {}
+    for (position, line), delimiter in product(enumerate(lines), "\t,;|"):
+        if len(line) <= csv.field_size_limit():  # With another delimiter, it would be one cell.
+            header = [_plain(cell) for _, cells in _cells([line], delimiter) for cell in cells]
+            known = len({*texts, *LABEL_NAMES} & set(header))
+            is_prose = may_be_prose and known < 2 and (position, delimiter) != (first, "\t")
+            if texts & set(header) and not is_prose:
+                ranked.setdefault((known, -position, len(header)), (position, delimiter, header))
+    return ranked[max(ranked)] if ranked else None
 
 
 def _cells(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator[tuple[int, list[str]]]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import csv
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ptekit.data.table import rows_of
 from ptekit.errors import PtekitError, explained
 
 _TEXT_NAMES = ("transcription", "transcript", "text", "sentence")
@@ -26,16 +25,15 @@ def _entries(file: Path) -> Iterator[tuple[Path, str]]:
     name = file.name.lower()
     if name.startswith(".") or not (name.endswith(".txt") or name in ("metadata.csv", "metadata.jsonl")):
         return
-    lines = [line for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    if name.endswith(".trans.txt"):
-        yield from ((file.parent / stem, " ".join(words)) for stem, *words in map(str.split, lines))
-    elif name.endswith(".txt"):
-        yield file.with_suffix(""), " ".join(lines)
-    elif lines:
-        delimiter = max(",;\t", key=lines[0].count)
-        for row in map(json.loads, lines) if name.endswith(".jsonl") else csv.DictReader(lines, delimiter=delimiter):
-            cells = {str(key).strip().casefold(): value for key, value in row.items()}
-            text = next((cells[key] for key in _TEXT_NAMES if key in cells), None)
-            if text is None or "file_name" not in cells:
-                raise PtekitError(f"{file} needs the columns file_name and {_TEXT_NAMES[0]}.")
-            yield (file.parent / cells["file_name"].strip()).with_suffix(""), str(text)
+    with file.open(encoding="utf-8-sig", newline="") as lines:
+        if name.endswith(".trans.txt"):
+            yield from ((file.parent / stem, " ".join(words)) for stem, *words in filter(None, map(str.split, lines)))
+        elif name.endswith(".txt"):
+            yield file.with_suffix(""), " ".join(lines.read().split())
+        else:
+            for _, cells in rows_of(file, lines, ["file_name"]):
+                column = next((key for key in _TEXT_NAMES if key in cells), None)
+                if column is None or "file_name" not in cells:
+                    raise PtekitError(f"{file} needs the columns file_name and {_TEXT_NAMES[0]}.")
+                if cells["file_name"] and cells[column] is not None:
+                    yield (file.parent / cells["file_name"].strip()).with_suffix(""), str(cells[column])

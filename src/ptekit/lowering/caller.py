@@ -3,42 +3,27 @@
 from __future__ import annotations
 
 import io
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 
-from ptekit.binary import Binary
 from ptekit.errors import PtekitError, UnlowerableError, explained
-from ptekit.estimate import Estimate
 from ptekit.integer_io import IntegerIo
-from ptekit.lowering.compiler import Archives, DebugHandles, compile_archives, try_archives
+from ptekit.lowering.compiler import Archives, Lowered, compile_archives, try_archives
 from ptekit.lowering.listing import Listing
 from ptekit.report import Delegation
 from ptekit.runtime import host
 from ptekit.targets.base import Target
-from ptekit.targets.flow import LowerOptions, Setting
+from ptekit.targets.flow import LowerOptions
 from ptekit.upstream.torch_internals import serializing_rounding
 from ptekit.warm_up import compiler_worker
 from ptekit.worker import WorkerError, shared_worker
 
 if TYPE_CHECKING:
-    from collections.abc import Callable, Collection, Mapping, Sequence
+    from collections.abc import Callable, Collection, Mapping
 
     from ptekit.graph import Graph
-
-
-@dataclass(frozen=True)
-class Lowered:
-    binary: Binary = field(default_factory=Binary)
-    delegation: Delegation | None = None
-    companions: dict[str, bytes] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    doubtful: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
-    planned_bytes: int | None = None
-    partitions: Mapping[int, int | None] = field(default_factory=dict)
-    debug_handles: DebugHandles = field(default_factory=dict)
-    estimate: Estimate | None = None
 
 
 def serialize(graphs: Mapping[str, Graph], target: Target, options: LowerOptions) -> Archives:
@@ -71,11 +56,8 @@ def lower(
     runtime = shared_worker() if target.sdk_python else worker
     if missing := sorted(compiled.kernels.keys() - runtime.call("listing the runtime's kernels", host.kernel_names)):
         raise no_kernel(missing[0].partition(".")[0], compiled.kernels[missing[0]])
-    binary = replace(compiled.binary, receipt=(compiled.ticket, compiled.binary.pte))
-    return Lowered(
-        *(binary, delegation, compiled.companions, compiled.notes, compiled.doubtful, compiled.planned_bytes),
-        *(compiled.partitions, compiled.debug_handles, compiled.estimate),
-    )
+    binary = replace(compiled.lowered.binary, receipt=(compiled.ticket, compiled.lowered.binary.pte))
+    return replace(compiled.lowered, binary=binary, delegation=delegation)
 
 
 def no_kernel(operator: str, operation: int | None) -> UnlowerableError:

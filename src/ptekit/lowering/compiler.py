@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,6 +25,7 @@ from ptekit.upstream.torch_internals import serializing_rounding
 
 if TYPE_CHECKING:
     from ptekit.lowering.listing import Listing
+    from ptekit.report import Delegation
 
 Archives = Mapping[str, "bytes | Listing"]
 """Each method's graph: a listing, or a .pt2."""
@@ -33,20 +34,27 @@ DebugHandles = Mapping[str, tuple[Handles, Mapping[int, int]]]
 
 
 @dataclass(frozen=True)
+class Lowered:
+    binary: Binary = field(default_factory=Binary)
+    delegation: Delegation | None = None
+    companions: dict[str, bytes] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
+    doubtful: Mapping[str, Sequence[Setting]] = field(default_factory=dict)
+    """For each method, sizes at which an assumption of the lowering is false."""
+    planned_bytes: int | None = None
+    partitions: Mapping[int, int | None] = field(default_factory=dict)
+    debug_handles: DebugHandles = field(default_factory=dict)
+    estimate: Estimate | None = None
+
+
+@dataclass(frozen=True)
 class Compiled:
-    binary: Binary
+    lowered: Lowered
     placement: dict[str, Any]
+    """Its `delegation` as plain data, since another interpreter may have no pydantic."""
     kernels: dict[str, int | None]
     """The CPU kernels that the program calls, each with the origin mark of its first use."""
-    companions: dict[str, bytes]
-    notes: tuple[str, ...]
-    doubtful: dict[str, list[Setting]]
-    """For each method, sizes at which an assumption of the lowering is false."""
-    planned_bytes: int
     ticket: str
-    partitions: dict[int, int | None]
-    debug_handles: DebugHandles
-    estimate: Estimate | None
 
 
 def compile_archives(archives: Archives, target: Target, options: LowerOptions) -> Compiled:
@@ -79,10 +87,11 @@ def _compile(programs: Mapping[str, ExportedProgram], target: Target, options: L
     doubtful = {name: own.doubtful() for name, own in guards.items()}
     binary, planned = Binary(program.buffer, weights_file(program)), sum(sum(x.non_const_buffer_sizes) for x in plans)
     handles = {name: (by_instruction(program.debug_handle_map[name]), origins[name]) for name in programs}
-    ticket = latest.keep(binary, lowering.stand_in)
     return Compiled(
-        *(binary, places, kernels, companions, lowering.notes, doubtful, planned, ticket, partitions, handles),
-        lowering.estimate,
+        Lowered(binary, None, companions, lowering.notes, doubtful, planned, partitions, handles, lowering.estimate),
+        places,
+        kernels,
+        latest.keep(binary, lowering.stand_in),
     )
 
 

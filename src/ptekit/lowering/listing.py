@@ -10,14 +10,13 @@ import numpy as np
 import torch
 from torch import fx, nn
 
+from ptekit.nodes import PROVENANCE
 from ptekit.targets.flow import DynamicAxis
 from ptekit.tensors import raw_bytes
 from ptekit.upstream.torch_internals import is_operator, is_plain
 
 if TYPE_CHECKING:
     from ptekit.graph import Graph
-
-_META = ("custom", "nn_module_stack", "stack_trace")
 
 
 @dataclass(frozen=True)
@@ -91,5 +90,5 @@ def _reference(node: fx.Node) -> Any:
 
 def _call(node: fx.Node) -> Call:
     operator = str(node.target) if is_operator(node.target) else node.target
-    meta = {key: node.meta[key] for key in _META if node.meta.get(key)}
+    meta = {key: node.meta[key] for key in PROVENANCE if node.meta.get(key)}
     return Call(node.name, operator, *fx.map_arg((node.args, node.kwargs), _reference), meta)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from ptekit.errors import PtekitError, did_you_mean, explained
 from ptekit.models import Request
@@ -38,9 +39,13 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
         return as_methods(made, f"{path.name}:{function}")
     if isinstance(made, tuple | list) and len(made) == 2 and callable(made[0]):
         made = Model(*made)
+    if isinstance(made, ExportedProgram):
+        from ptekit.models.exported import from_program
+
+        made = from_program(made)
     if not isinstance(made, nn.Module | Model):
         raise PtekitError(
             f"{name} returned a {type(made).__name__}. "
-            "Return a module, (module, args), a ptekit.Model or a dict of methods."
+            "Return a module, (module, args), a ptekit.Model, an ExportedProgram or a dict of methods."
         )
     return replace(made if isinstance(made, Model) else Model(made), name=f"{path.name}:{function}")

@@ -60,7 +60,10 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
     model = _with_preprocessing(model, name, request)
     if missing and (not model.kwargs or _reaches_output(model, missing)):
         raise _lacking(name, missing)
-    return replace(model, alphabet=_alphabet(name, config)) if type(module).__name__.endswith("ForCTC") else model
+    if not type(module).__name__.endswith("ForCTC"):
+        return model
+    lack = () if (alphabet := _alphabet(name, config)) else ("No alphabet could be loaded, so the file gives scores.",)
+    return replace(model, alphabet=alphabet, notes=(*model.notes, *lack))
 
 
 def from_module(module: Any, request: Request) -> Model | dict[str, Model]:
@@ -85,7 +88,7 @@ def _with_preprocessing(model: Model, name: str, request: Request) -> Model:
             return _with_media(model, name, request)
         if tokenizer := _tokenizer(name):
             return _with_text(model, tokenizer, request)
-    return replace(model, notes=(*model.notes, "The model comes with no tokenizer or processor, so it takes tensors."))
+    return replace(model, notes=(*model.notes, "No tokenizer or processor could be loaded, so it takes tensors."))
 
 
 def _lacking(name: str, missing: dict[str, torch.Tensor]) -> PtekitError:

@@ -17,6 +17,7 @@ from ptekit.data import Dataset
 from ptekit.errors import explained
 from ptekit.graph import Graph
 from ptekit.isolation import borrowed
+from ptekit.nodes import state_writes
 from ptekit.quantize.grids import Rounded
 from ptekit.quantize.simulation import rounded_by_row
 from ptekit.quantize.survey import TEMPERATURE, random_direction
@@ -141,7 +142,7 @@ class _Watched(fx.Interpreter):
     ) -> None:
         super().__init__(module)
         self._watchers, self._with_gradients = watchers, with_gradients
-        self._has_state = bool(module.graph.find_nodes(op="call_function", target=aten.copy_.default))
+        self._has_state = bool(state_writes(module.graph))
         # What follows the last is often the largest layer of all.
         self._last = max(watchers) if stops_early and not self._has_state else module.graph.output_node()
 

@@ -13,7 +13,7 @@ from torch.fx.node import map_aggregate
 from ptekit.digests import digest, graph_digest
 from ptekit.graph import Graph
 from ptekit.isolation import Runner, running
-from ptekit.nodes import is_conversion, is_layer, operator_name
+from ptekit.nodes import is_conversion, is_layer, is_written, operator_name
 from ptekit.precision import Precision
 from ptekit.quantize.dynamic import dynamic_source
 from ptekit.reuse import is_reusing, reused
@@ -103,7 +103,7 @@ class _AllInFloat16(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         value = super().run_node(n)
-        is_state = any(user.target is torch.ops.aten.copy_.default and user.args[0] is n for user in n.users)
+        is_state = is_written(n)
         return value if is_state else map_aggregate(value, _narrowed)
 
 

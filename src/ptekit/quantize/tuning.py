@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from ptekit.isolation import borrowed
-from ptekit.nodes import origin
+from ptekit.nodes import origin, state_writes
 from ptekit.quantize.bias import make_room_for_biases
 from ptekit.quantize.channels import has_rows
 from ptekit.quantize.compensation import compensated, row_noise
@@ -43,7 +43,7 @@ def tune(observed: fx.GraphModule, survey: Survey, samples: Iterable[Tensors]) -
 
     `samples` are run only for tensors that the survey does not know, such as those of a vendor's decomposition.
     """
-    has_state = bool(observed.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default))
+    has_state = bool(state_writes(observed.graph))
     with borrowed(observed) if has_state else nullcontext():
         (first := _Recognising(observed, survey)).run(*fresh_copies(survey.first_inputs))
     users: dict[Any, list[fx.Node]] = defaultdict(list)

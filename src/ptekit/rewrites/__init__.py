@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import torch
 from torch import fx
 
 from ptekit.errors import PtekitError, did_you_mean, explained
 from ptekit.graph import Graph
+from ptekit.nodes import state_writes
 from ptekit.rewrites.attention import batched_attention, bounded_attention, fused_attention, plain_attention
 from ptekit.rewrites.batch_norm import fold_batch_norm
 from ptekit.rewrites.caches import cache_as_buffers
@@ -70,6 +70,5 @@ def rewrite(graph: Graph, names: Sequence[str]) -> Graph:
         with explained(f"the rewrite {name} failed", "Pass a --plan that leaves it out."):
             REWRITES[name](graph.module)
             graph.module.graph.eliminate_dead_code()
-    writes = graph.module.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
-    graph = replace(graph, state=tuple(write.args[0].target for write in writes))
+    graph = replace(graph, state=tuple(buffer.target for buffer in state_writes(graph.module.graph)))
     return graph.fork()  # A copy holds only the tensors that are still used.

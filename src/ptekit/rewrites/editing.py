@@ -6,14 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, fx
 
-from ptekit.nodes import operator_name
+from ptekit.nodes import PROVENANCE, is_written, operator_name
 from ptekit.upstream.decompositions import Tracer, as_written
 from ptekit.upstream.pytree import tree_flatten, tree_unflatten
-
-_PROVENANCE = ("nn_module_stack", "stack_trace", "custom")
 
 
 def value_of(argument: Any) -> Any:
@@ -41,7 +38,7 @@ def constant_value(module: fx.GraphModule, node: Any) -> Tensor | None:
     """Return the tensor that `node` reads, if no call of the model changes it."""
     if not isinstance(node, fx.Node) or node.op != "get_attr":
         return None
-    if any(user.target is torch.ops.aten.copy_.default and user.args[0] is node for user in node.users):
+    if is_written(node):
         return None
     value = getattr(module, str(node.target))
     return value if isinstance(value, Tensor) else None
@@ -162,4 +159,4 @@ def trace_before(
 
 
 def _inherit(new: fx.Node, old: fx.Node) -> None:
-    new.meta.update({key: old.meta[key] for key in _PROVENANCE if key in old.meta})
+    new.meta.update({key: old.meta[key] for key in PROVENANCE if key in old.meta})

@@ -34,6 +34,11 @@ _EITHER = (
 )
 
 
+def narrowing_in(rewrites: Iterable[str]) -> list[str]:
+    """Pick the rewrites that are themselves a precision."""
+    return [name for name in rewrites if name in (to_half.__name__, to_bfloat16.__name__)]
+
+
 def to_half(module: fx.GraphModule) -> None:
     _narrow(module, torch.float16, _NARROW)
 

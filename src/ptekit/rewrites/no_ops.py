@@ -6,6 +6,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from ptekit.nodes import state_writes
 from ptekit.rewrites.editing import depends_on_layout, value_of
 
 aten = torch.ops.aten
@@ -20,7 +21,7 @@ def drop_no_ops(module: fx.GraphModule) -> None:
     if depends_on_layout(module):
         return
     # A copy of state, or of a view of it, holds the value from before the update.
-    has_state = bool(module.graph.find_nodes(op="call_function", target=aten.copy_.default))
+    has_state = bool(state_writes(module.graph))
     removable = _VIEWS if has_state else (*_VIEWS, *_COPIES)
     for node in list(module.graph.nodes):
         kind = getattr(node.target, "overloadpacket", None)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ptekit.nodes import state_writes
 from ptekit.rewrites.editing import add_call, depends_on_layout, value_of
 
 aten = torch.ops.aten
@@ -17,7 +18,7 @@ _ALONG_AN_AXIS = (aten.slice.Tensor, aten.cat.default)  # It is their second arg
 
 
 def cancel_transposes(module: fx.GraphModule) -> None:
-    if depends_on_layout(module) or module.graph.find_nodes(op="call_function", target=aten.copy_.default):
+    if depends_on_layout(module) or state_writes(module.graph):
         return
     for end in module.graph.find_nodes(op="call_function", target=aten.transpose.int):
         region = _Region(end)

@@ -61,7 +61,7 @@ def require_sdk(target: Target) -> None:
 
 def choose_precision(target: Target, wanted: str | Precision | None) -> Precision:
     offered = target.precisions()
-    precision = offered[0] if wanted is None else Precision.parse(wanted)
+    precision = target.most_exact if wanted is None else Precision.parse(wanted)
     precision = target.relaxed.get(precision, precision)
     if precision not in offered:
         others = [

@@ -138,8 +138,15 @@ class Target(ABC):
         """Say how to get the vendor's compiler, if it is missing and a dry run can do without it. Must be quick."""
         return None
 
+    @property
+    def most_exact(self) -> Precision:
+        return self.precisions()[0]
+
     def tools(self) -> str | None:
-        """Identify what makes and runs its files, beyond Python packages. With None, its exports are never cached."""
+        """Identify what makes and runs its files, beyond Python packages. With None, its exports are never cached.
+
+        Nor are those of another package's target, whose source the cache cannot follow.
+        """
         return None
 
     def evidence(self) -> Evidence:

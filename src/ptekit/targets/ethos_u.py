@@ -78,13 +78,12 @@ class EthosU(Target):
 
     @contextmanager
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
-        from executorch.exir import EdgeCompileConfig
-
         from ptekit.upstream.ethos_u import SelectivePartitioner, keeping_intermediates
+        from ptekit.upstream.exir import unverified
 
         own = {spec.key: spec.value.decode() for spec in options.merged_specs([])}
         partitioner = SelectivePartitioner(self._compile_spec(own))
-        config, finish = EdgeCompileConfig(_check_ir_validity=False), partial(_finish, partitioner.refusal)
+        config, finish = unverified(), partial(_finish, partitioner.refusal)
         with keeping_intermediates():
             yield Flow(program, partitioner, partitioner.withhold, edge_config=config, finish=finish)
 

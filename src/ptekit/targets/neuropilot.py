@@ -78,8 +78,9 @@ class Neuropilot(Target):
     @contextmanager
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
         from executorch.backends.mediatek import NeuropilotPartitioner
-        from executorch.exir import EdgeCompileConfig
         from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+        from ptekit.upstream.exir import unverified
 
         skipped: set[str] = set()
 
@@ -91,6 +92,6 @@ class Neuropilot(Target):
             program,
             NeuropilotPartitioner(specs, op_names_to_skip=skipped),
             withhold,
-            edge_config=EdgeCompileConfig(_check_ir_validity=False),
+            edge_config=unverified(),
             finish=partial(Lowering, refusal=lambda node: "MediaTek's converter does not take it"),
         )

@@ -76,7 +76,8 @@ class Neutron(Target):
             from executorch.backends.nxp import neutron_partitioner, nxp_backend
             from executorch.backends.nxp.backend.neutron_target_spec import NeutronTargetSpec
             from executorch.backends.nxp.edge_passes.neutron_edge_pass_manager import NeutronEdgePassManager
-            from executorch.exir import EdgeCompileConfig
+
+            from ptekit.upstream.exir import unverified
 
         def withhold(nodes: Sequence[fx.Node]) -> None:
             for node in nodes:
@@ -86,7 +87,7 @@ class Neutron(Target):
         partitioner = neutron_partitioner.NeutronPartitioner(
             specs, NeutronTargetSpec(self.chip), None, program.state_dict, nxp_backend.default_preserve_ops
         )
-        config = EdgeCompileConfig(_check_ir_validity=False)
+        config = unverified()
         with adjustments.keeping_intermediates(partitioner, compiles=self.missing_sdk() is None):
             yield Flow(program, partitioner, withhold, NeutronEdgePassManager(), config, _finish)
 

@@ -34,6 +34,7 @@ from ptekit.precision import Precision
 from ptekit.quantize import convert, observe_weights, prepare
 from ptekit.quantize.simulation import simulator
 from ptekit.rewrites import rewrite
+from ptekit.rewrites.half import narrowing_in
 from ptekit.targets import DEFAULT_TARGET, choose_precision, find_target, require_sdk, require_tools
 from ptekit.targets.base import Target
 from ptekit.targets.flow import Lowering, LowerOptions
@@ -41,7 +42,7 @@ from ptekit.tensors import Tensors, fresh_copies, tensors_in, with_tensors
 from ptekit.testing.artifacts import call, run_stage
 from ptekit.testing.comparing import Mismatch, Tolerances, output_names, require_agreement, require_sqnr
 from ptekit.testing.stages import StageError, Step, require_next
-from ptekit.upstream.exir import weights_file
+from ptekit.upstream.exir import unverified, weights_file
 from ptekit.upstream.harness import edge_config_of, partitioners_of
 from ptekit.verify.compare import Trial, mismatch
 from ptekit.verify.probes import random_inputs
@@ -92,7 +93,7 @@ class Tester(Harness):  # type: ignore[misc]
     def to_edge(self, to_edge_stage: Any = None, generate_etrecord: bool = False) -> Self:
         if to_edge_stage is not None and not generate_etrecord:
             return self._advance(to_edge_stage)
-        config = to_edge_stage.edge_compile_conf if to_edge_stage else exir.EdgeCompileConfig(_check_ir_validity=False)
+        config = to_edge_stage.edge_compile_conf if to_edge_stage else unverified()
         work = partial(exir.to_edge, compile_config=config, generate_etrecord=generate_etrecord)
         return self._advance(Step(StageType.TO_EDGE, work))
 
@@ -159,7 +160,7 @@ class Tester(Harness):  # type: ignore[misc]
                     statistics_callback(ErrorStatistics.from_tensors(actual, expected))  # type: ignore[misc]
             floats = [replace(trial, expected=self._run(None, args)) for trial, args in zip(trials, cases, strict=True)]
             if reference is StageType.EXPORT:
-                precision = self.precision or self.target.precisions()[0]
+                precision = self.precision or self.target.most_exact
                 if precision.is_narrow_float and not tolerances.are_given:
                     trials = with_rounding_loss(trials, self._captured.graph)
                 require_agreement(trials, floats, self.get_artifact(reference), tolerances, self.target, precision)
@@ -243,7 +244,7 @@ class Tester(Harness):  # type: ignore[misc]
     def _partition(self, edge: Any) -> Any:
         exported = self.get_artifact(StageType.EXPORT)
         plan = self._plan(capture(from_program(exported)))
-        if {"to_half", "to_bfloat16"} & set(plan.rewrites):
+        if narrowing_in(plan.rewrites):
             raise StageError(
                 f"{plan.precision} on {self.target} is a rewrite. Call to_edge_transform_and_lower() after export()."
             )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 
-from executorch.exir import ExecutorchProgramManager
+from executorch.exir import EdgeCompileConfig, ExecutorchProgramManager
 from executorch.exir.dialects._ops import ops as ops
 from executorch.exir.program import _program
 from torch import fx
@@ -12,6 +12,11 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 
 from ptekit.errors import PtekitError
+
+
+def unverified() -> EdgeCompileConfig:
+    """Let operators outside the core set into the edge dialect, for a delegate to take whole."""
+    return EdgeCompileConfig(_check_ir_validity=False)
 
 
 def lift_constants(program: ExportedProgram) -> None:

@@ -37,6 +37,8 @@ class Judge:
         self._notes = [*(dataset.notes if dataset else ()), *seen.notes]
         if has_data and subject.is_calibrated and not unseen:
             self._notes.append("All the data also set the ranges, so new data may lose more. Give 64 samples or more.")
+        if any(x.numel() and x.isnan().all() for trial in seen.trials[:1] for x in trial.expected):
+            self._notes.append("On the example, an output of the eager model is all NaN. Are its weights sound?")
         if subject.target.evidence() is Evidence.NOT_RUN:
             self._notes.append(
                 f"To finish, take the saved files to a machine for {subject.target}, and run 'ptekit check' there."
@@ -67,7 +69,7 @@ class Judge:
         if not faults(trials, self._names, gate):
             return
         if found := faults(with_rounding_loss(trials, self._seen.reference_graph), self._names, gate):
-            exact = subject.target.precisions()[0]
+            exact = subject.target.most_exact
             other = "another target" if subject.precision is exact else f"-p {exact}"
             advice = f"Use {other}, or accept the error with --min-sqnr."
             if subject.precision is Precision.FP32:

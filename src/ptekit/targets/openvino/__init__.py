@@ -47,10 +47,10 @@ class Openvino(Target):
 
     @contextmanager
     def flow(self, program: ExportedProgram, options: LowerOptions) -> Iterator[Flow]:
-        from executorch.exir import EdgeCompileConfig
         from executorch.exir.backend.compile_spec_schema import CompileSpec
 
+        from ptekit.upstream.exir import unverified
         from ptekit.upstream.openvino import SelectivePartitioner
 
         partitioner = SelectivePartitioner(options.merged_specs([CompileSpec("device", b"CPU")]))
-        yield Flow(program, partitioner, partitioner.withhold, edge_config=EdgeCompileConfig(_check_ir_validity=False))
+        yield Flow(program, partitioner, partitioner.withhold, edge_config=unverified())

@@ -71,7 +71,7 @@ class LayerQuantizer(Quantizer):  # type: ignore[misc]
 def _is_depthwise(layer: fx.Node) -> bool:
     """Its kernels sum in 32 bits on every CPU."""
     x, weight = value_of(layer.args[:2])
-    return weight.ndim == 4 and weight.shape[1] == 1 < weight.shape[0] and x.shape[-3] == weight.shape[0]
+    return bool(weight.ndim == 4 and weight.shape[1] == 1 < weight.shape[0] == x.shape[-3])
 
 
 def _is_residual(add: fx.Node) -> bool:

@@ -14,7 +14,7 @@ from torch._inductor.dependencies import MemoryDep
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ptekit.nodes import operator_name
+from ptekit.nodes import operator_name, state_writes
 from ptekit.rewrites.editing import value_of
 from ptekit.upstream.cuda.projections import merge_projections
 
@@ -94,7 +94,7 @@ def _changes_nothing(node: fx.Node) -> bool:
 
 def _restore_views(module: fx.GraphModule) -> None:
     """The edge dialect has only copies. Each would be a launch, and some of them make dynamic sizes static."""
-    state = {node.args[0] for node in module.graph.find_nodes(op="call_function", target=aten.copy_.default)}
+    state = state_writes(module.graph)
     for node in module.graph.nodes:
         name = node.target.name() if hasattr(node.target, "name") else ""
         if name in _VIEWS and node.args[0] not in state:
