@@ -44,6 +44,7 @@ def turned():
         ("a.png", GREY, GREY.convert("P"), {}),
         ("a.png", GREY, Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
         ("a.pgm", GREY, Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257), {}),
+        ("a.tif", GREY, Image.fromarray(PIXELS[..., 0] / np.float32(255)), {}),
         ("wrongly named.jpg", COLOUR, COLOUR, {"format": "PNG"}),
     ],
 )
@@ -57,6 +58,7 @@ def test_an_image_in_any_form(tmp_path, name, clean, image, options):
     [
         ("photos/rosé", "photos/Vert"),
         ("train/rosé", "val/vert"),
+        ("training_set/0", "test_set/1"),
         ("a/2019/rosé/x", "a/2020/vert"),
         ("unpacked/0", "unpacked/1"),
         ("Train/0", "test/1"),

@@ -24,8 +24,8 @@ _TEMPORARY_NAME = re.compile(r"\.ptekit-[0-9a-f]{32}\.tmp")
 def output_path(where: PathLike, name: str) -> Path:
     """Resolve `where`, a file or a folder, to the path of the program. A path with no suffix is a folder."""
     path = Path(where).expanduser()
-    is_folder = path.is_dir() or os.fspath(where).endswith(os.sep) or not (path.suffix or path.exists())
-    if path.is_file() and path.suffix.lower() != ".pte":
+    is_folder = os.path.isdir(path) or os.fspath(where).endswith(os.sep) or not (path.suffix or os.path.exists(path))
+    if os.path.isfile(path) and path.suffix.lower() != ".pte":
         with suppress(OSError), path.open("rb") as file:
             if (start := file.read(8)) and start[4:6] != b"ET":
                 raise PtekitError(f"{path} exists and is not a program, so it would be lost. Name a .pte file.")
@@ -34,6 +34,8 @@ def output_path(where: PathLike, name: str) -> Path:
 
 def require_writable(path: Path) -> None:
     """Fail now, rather than after a long export, if `path` cannot be written."""
+    if os.path.isdir(path):
+        raise PtekitError(f"{path} is a folder. Name a file.")
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     try:
         tempfile.TemporaryFile(dir=folder).close()
@@ -129,9 +131,15 @@ def named_files(values: Iterable[object]) -> list[Path]:
     return [Path(x) for x in values if isinstance(x, str) and os.path.isfile(x)]
 
 
+def as_path(name: PathLike) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise PtekitError(f"this takes a file's path, not a {type(name).__name__}. Save it first.")
+    return Path(name).expanduser()
+
+
 def read_bytes(path: PathLike, most: int = limits.PROGRAM_BYTES) -> bytes:
     try:
-        status = (file := Path(path).expanduser()).stat()
+        status = (file := as_path(path)).stat()
         if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
             raise PtekitError(f"{path} is a device. Name a file.")
         limits.require_within(status.st_size, most, "bytes", path, "Check that it is the right file.")

@@ -7,12 +7,11 @@ import math
 import mmap
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from ptekit.binary import constant_names
 from ptekit.errors import PtekitError
-from ptekit.files import PathLike
+from ptekit.files import PathLike, as_path
 from ptekit.formats.flatbuffer import reading
 from ptekit.formats.pte import MethodEntry, PteFile, Span, Value
 from ptekit.plan import Plan
@@ -84,7 +83,7 @@ def inspect(file: PathLike) -> Inspection:
 def mapped(file: PathLike) -> Any:
     """Give the file's bytes, of which only those that are used are read."""
     try:
-        with (path := Path(file).expanduser()).open("rb") as stream:
+        with (path := as_path(file)).open("rb") as stream:
             return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
     except OSError as error:
         raise PtekitError(f"cannot read {file}: {error.strerror}.") from error

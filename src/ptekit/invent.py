@@ -26,7 +26,7 @@ class Daring(Enum):
 def invent_inputs(
     captured: Captured, rng: np.random.Generator, shapes: Sequence[Sequence[int]], daring: Daring = Daring.NEW_VALUES
 ) -> Tensors:
-    if isinstance(captured.model.preprocess, Recipe) and daring is not Daring.SAME_VALUES:
+    if isinstance(captured.model.preprocess, Recipe) and daring in (Daring.NEW_VALUES, Daring.SHUFFLED):
         return captured.signature.convert(captured.model.preprocess.invent(rng, shapes[0]))
     resized = (tiled(x, shape) for x, shape in zip(captured.graph.example, shapes, strict=True))
     return tuple(_vary(x, rng, daring).to(x.dtype) if x.numel() else x for x in resized)

@@ -46,6 +46,7 @@ def undisturbed_process(*, verbose: bool) -> Iterator[None]:
     with _turn, ExitStack() as stack, warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
         stack.enter_context(torch.inference_mode(False))  # Its tensors count no writes, and have no gradients.
         stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(100_000)  # Tracing makes millions of objects, nearly all of which stay alive.
         stack.callback(random.setstate, random.getstate())

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
+
 from ptekit.binary import FORWARD
 from ptekit.capture import Captured
 from ptekit.capture.names import fingerprint
@@ -22,6 +24,8 @@ def plan_for(methods: Mapping[str, Captured], target: Target, precision: Precisi
         raise PtekitError(f"{target} needs fixed shapes, but {dynamic[0]} is dynamic. Export a file for each size.")
     existing = next(iter(methods.values())).precision
     precision = _precision_for(existing, target, precision)
+    for captured in methods.values() if precision is not Precision.FP32 else ():
+        _require_narrowable(captured, precision)
     own = fingerprint(*(methods[name].graph.module.graph for name in sorted(methods)))
     if given is not None and given.fingerprint != own:
         raise PtekitError("the plan was made for another graph: the model or its shapes changed. Export without it.")
@@ -55,6 +59,14 @@ def require_meaningful(plan: Plan, methods: Mapping[str, Captured], *, has_quant
             )
     if quantized_io and not plan.precision.needs_calibration:
         raise UsageError(f"--quantized-io needs fixed ranges, and {plan.precision} has none. Use one such as -p int8.")
+
+
+def _require_narrowable(captured: Captured, precision: Precision) -> None:
+    weights = [x for x in captured.graph.module.parameters() if x.ndim > 1 and x.is_floating_point()]
+    if weights and all(x.dtype == torch.float64 for x in weights):
+        raise PtekitError(f"{precision} starts from float32, and the weights are float64. Export model.float().")
+    if precision.is_quantized and any(x.numel() and x.amax().isnan() for x in weights):
+        raise PtekitError("the model's weights hold NaN, as after training that diverged. Load another checkpoint.")
 
 
 def _require_joinable(methods: Mapping[str, Captured], target: Target) -> None:

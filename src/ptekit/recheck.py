@@ -9,7 +9,7 @@ from typing import Any
 from ptekit.capture import Captured, capture_all
 from ptekit.data import DataSource, open_all, require_readable
 from ptekit.errors import PtekitError, UsageError
-from ptekit.files import PathLike, read_bytes
+from ptekit.files import PathLike, as_path, read_bytes
 from ptekit.isolation import undisturbed_process
 from ptekit.models import ModelSource, load_methods
 from ptekit.models.model import Model
@@ -54,6 +54,7 @@ def check(
     `precision` chooses the gate for a file that does not state its own. `outputs` is a folder of what a device gave for
     the files of `write_inputs`, and is judged in place of a run here.
     """
+    file = as_path(file)
     progress, criteria = progress or Progress(), Criteria(max_drop, min_sqnr, check_samples)
     if model is None and (data is not None or weights is not None):
         raise UsageError("--data and --weights need the float model to compare with. Pass --model as well.")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ptekit.capture.dynamic import NarrowedError, input_specs, requested_dims, traceable_example
-from ptekit.capture.example import with_usable_example
+from ptekit.capture.example import with_fitting_recipe, with_usable_example
 from ptekit.capture.quantized import existing_precision, require_converted
 from ptekit.capture.ranks import vanishing_axes
 from ptekit.capture.sharing import SharedState, has_aliases, within
@@ -66,6 +66,9 @@ class Captured:
             notes.append(f"The model itself computes in {' and '.join(sorted(narrow))}, and {kept}.")
         if self.signature.outputs.has_gaps:
             notes.append("Part of the model's result is neither a tensor nor a constant, so it is not in the file.")
+        labels, scores = self.model.labels, self.graph.output_values()[0]
+        if labels and scores.ndim == 2 and str(scores.shape[1]) != str(len(labels)):
+            notes.append(f"The model has {len(labels)} labels for {scores.shape[1]} scores, so they are not used.")
         if self.lost_state:
             notes.append(f"The model changes {next(iter(self.lost_state))} as it runs, and the file does not.")
         if self.assertions:
@@ -119,6 +122,7 @@ def capture(model: Model, *, has_loops: bool = True, shared: SharedState | None 
         raise PtekitError(
             "the model has no example inputs. Pass args=(torch tensor, ...), or --shape such as 1x3x224x224."
         )
+    model = with_fitting_recipe(model)
     with explained("the example inputs do not fit the model"):
         dims = requested_dims(model)
         example = traceable_example(names, fresh_copies(leaves[name] for name in names), dims)

@@ -12,6 +12,7 @@ from torch.export import ShapesCollection
 from ptekit.capture.flat import FlatModule
 from ptekit.isolation import running
 from ptekit.models.model import Model
+from ptekit.preprocess import ImageRecipe
 from ptekit.tensors import tensors_in, with_leaves
 
 
@@ -39,6 +40,17 @@ def with_usable_example(model: Model) -> Model:
         return model if tensors_in(given) else changed
     note = "The example was converted to tensors of the model's own dtype, and the file takes those."
     return replace(changed, notes=(*model.notes, note))
+
+
+def with_fitting_recipe(model: Model) -> Model:
+    """A recipe that makes other tensors than the example would make no valid input, for the check or for `run`."""
+    if not isinstance(recipe := model.preprocess, ImageRecipe):
+        return model
+    shape = tuple(tensors_in((model.args, model.kwargs))[0].shape)
+    if len(shape) == 4 and shape[1] == (3 if len(recipe.mean) != 1 else 1):
+        return model
+    note = f"The image recipe does not make inputs of shape {list(shape)}, so it is not in the file. Check its mean."
+    return replace(model, preprocess=None, notes=(*model.notes, note))
 
 
 def _runs(model: Model) -> bool:

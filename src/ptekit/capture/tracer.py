@@ -20,6 +20,8 @@ from ptekit.signature import Layout
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.upstream.tracing import Shadow, Watch, lenient_tracing
 
+_EXAMPLE_ADVICE = "Check their shapes and dtypes (as in --shape 1x5:int64), and pass named inputs as kwargs=."
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -81,7 +83,7 @@ class Tracer:
         module, seen = self.model.module, []
         with (
             borrowed(module, copy_weights=True),
-            explained("the model does not run on its example inputs", "Check their shapes."),
+            explained("the model does not run on its example inputs", _EXAMPLE_ADVICE),
         ):
             for _ in range(2):
                 FlatModule(self.model)(*fresh_copies(self.example))

@@ -72,6 +72,8 @@ def _calls(program: LoadedMethod, inputs: Sequence[str], pair: str | None) -> It
     """Yield each call's name, its tensors, and how many of its rows are real if not all."""
     about = program.metadata
     suffixes = {Path(text).suffix.lower() if os.path.isfile(text) else "" for text in inputs}
+    for text in (x for x in inputs if Path(x).suffix.lower() in (".npy", ".npz") and not os.path.isfile(x)):
+        raise PtekitError(f"there is no file {text}. Check its name.")
     if pair is not None and not (inputs and about and about.preprocess and about.preprocess.medium == "text"):
         raise UsageError("--pair goes with a first text, for a text model.")
     if not inputs:

@@ -124,7 +124,7 @@ def open_data(
         passages = reservoir(text.read(data, language.spec, reader, text_columns), size)
         dataset = Dataset([partial(list, [piece]) for piece in passages], reader)
     elif not isinstance(data, str | os.PathLike):
-        items = [data] if isinstance(data, Tensor | np.ndarray | Mapping) else data
+        items = [data] if isinstance(data, Tensor | np.ndarray | Mapping) or _are_columns(data) else data
         spread = thinned(items, max(size, MOST_SCANNED))
         dataset = _from_stream(items, reader, size) if spread is None else _from_stream(spread, reader, size, None)
     elif data == RANDOM:
@@ -138,8 +138,15 @@ def open_data(
         entries = folder.read(path, reader) if path.is_dir() else table.read(path, reader, text_columns, label_column)
         dataset = Dataset([partial(reader.read_item, *entry) for entry in reservoir(entries, size)], reader)
     if next(iter(dataset), None) is None:
-        raise PtekitError("the data holds no samples. If it is a generator, it may have been used up already.")
+        raise PtekitError("the data holds no samples. A generator may be used up, or a loader may drop its only batch.")
     return dataset
+
+
+def _are_columns(data: Any) -> bool:
+    """Tell `(X, y)`, which is one batch, from a tuple of batches."""
+    if not (isinstance(data, tuple) and all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in data)):
+        return False
+    return len({len(x) for x in data}) == 1 < len({x.ndim for x in data})
 
 
 def _from_stream(

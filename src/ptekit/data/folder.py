@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from ptekit.files import files_under
 from ptekit.preprocess import ProcessorRecipe, Recipe
 from ptekit.preprocess.media import SUFFIXES
 
-_SPLITS = {"", "train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
 
 
 def read(root: Path, reader: SampleReader) -> Iterator[tuple[Path, Any, str]]:
@@ -59,8 +60,13 @@ def _label_folders(paths: list[tuple[str, ...]], classes: Classes | None) -> lis
         return levels[0]
     named = (level for level in levels if classes.have_names(set(level)))
     # An archive often unpacks into one folder more.
-    several = (level for level in levels if len(set(level)) > 1 and not {x.lower() for x in level} <= _SPLITS)
+    several = (level for level in levels if len(set(level)) > 1 and not all(map(_is_split, set(level))))
     return next(named, None) or next(several, levels[0] if len(set(levels[0])) == 1 else levels[-1])
+
+
+def _is_split(name: str) -> bool:
+    """Such as `val`, `test_set` or `train2017`, but not `test tube`."""
+    return not name or re.sub(r"[\W\d_]|set|data|images?|split", "", name.lower()) in _SPLITS
 
 
 def _labels(folders: set[str], root: Path, reader: SampleReader) -> dict[str, Any]:
@@ -71,7 +77,9 @@ def _labels(folders: set[str], root: Path, reader: SampleReader) -> dict[str, An
     try:
         labels = reader.classes.index_folders(folders - {""})
     except PtekitError as error:
-        raise PtekitError(f"a sub-folder of {root} is misnamed: {error}") from error
+        raise PtekitError(f"a sub-folder of {root} is misnamed, so rename or move it: {error}") from error
+    if labels and reader.classes.names and not reader.classes.are_named_by(labels):
+        reader.notes.append("The sub-folders were matched to the classes by sorted order, and not by name.")
     if not labels:
         reader.notes.append("The sub-folders are not named after the model's classes, so they were not used as labels.")
     return labels

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,8 @@ class SampleReader:
             if isinstance(first, _RAW):
                 return self.read_item(first, rest[0] if rest else None, origin)
             if isinstance(first, list | tuple) and all(isinstance(item, _RAW) for item in first):  # A loader's batch.
+                if rest and isinstance(rest[0], str | Number):  # With one label, it is a pair of texts.
+                    return self.read_item(tuple(first), rest[0], origin)
                 pairs = zip(first, rest[0] if rest else [None] * len(first), strict=False)
                 return [piece for item, label in pairs for piece in self.read_item(item, label, origin)]
         with _blaming(origin):
@@ -59,6 +62,10 @@ class SampleReader:
             else:
                 inputs, _ = self._tensors(preprocess(read_image(item) if isinstance(item, Path) else item))
             return self._pieces(inputs, label)
+
+    @property
+    def _example_has_infinity(self) -> bool:
+        return bool(tensors_in((self.model.args, self.model.kwargs))[0].isinf().any())
 
     @property
     def _takes_pairs_and_no_labels(self) -> bool:
@@ -92,9 +99,10 @@ class SampleReader:
         return dict(with_tensors(kwargs, resized))
 
     def _pieces(self, inputs: Tensors, label: Any) -> list[Piece]:
-        for spec, x in zip(self.signature.inputs, inputs, strict=True):
-            if x.isnan().any():
-                raise PtekitError(f"{spec.name} holds NaN, which would spoil every range and metric. Remove it.")
+        for number, (spec, x) in enumerate(zip(self.signature.inputs, inputs, strict=True)):
+            # A later input may be an additive mask.
+            if x.isnan().any() or (x.isinf().any() and not number and not self._example_has_infinity):
+                raise PtekitError(f"{spec.name} holds NaN or infinity, which spoils every range and metric. Remove it.")
         pieces = split(inputs, label, self.signature)
         return [replace(piece, labels=self._class_indices(piece.labels)) for piece in pieces]
 

@@ -61,7 +61,9 @@ def thinned(items: Any, most: int) -> Iterable[Any] | None:
         samples = (items.dataset[order[index]] for index in positions(len(order), most))
         return (items.collate_fn([x] if is_batched else x) for x in samples)
     if isinstance(items, Sized) and hasattr(items, "__getitem__") and not isinstance(items, IterableDataset):
-        return items if len(items) <= most else (items[index] for index in positions(len(items), most))  # type: ignore[return-value]
+        if isinstance(items, Iterable) and len(items) <= most:
+            return items  # A pandas column is indexed by its own labels.
+        return (items[index] for index in positions(len(items), most))
     return None
 
 

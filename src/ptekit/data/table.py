@@ -25,8 +25,10 @@ _TEXT_NAMES = ("text", "sentence", "review", "content", "comment", "tweet", "doc
 _PAIR_NAMES = (
     *(("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis"), ("text_a", "text_b")),
     *(("text", "text_pair"), ("question", "context"), ("question", "sentence"), ("query", "passage")),
+    ("question", "passage"),
 )
 _LINES_ABOVE_HEADER = 20
+_ROWS_WITH_KEYS = 10_000  # A JSON row may leave a key out.
 
 
 def read(
@@ -57,11 +59,14 @@ def entries(
     wanted = [_plain(name) for name in text_columns]
     with explained(f"cannot read {path}", "Save it as UTF-8."), path.open(encoding="utf-8-sig", newline="") as file:
         rows = rows_of(path, file, wanted)
-        if (first := next(rows, None)) is None:
+        if not (top := list(islice(rows, _ROWS_WITH_KEYS if path.suffix.lower() == ".jsonl" else 1))):
             return
-        texts = _text_columns(path, list(first[1]), wanted)
-        label = _label_column(path, [name for name in first[1] if name not in texts], label_column, notes)
-        for number, row in chain([first], rows):
+        header = list(dict.fromkeys(name for _, row in top for name in row))
+        texts = _text_columns(path, header, wanted)
+        label = _label_column(path, [name for name in header if name not in texts], label_column, notes)
+        for number, row in chain(top, rows):
+            if any(isinstance(row.get(name), list | dict) for name in texts):
+                raise PtekitError(f"{path}, line {number}, has a list or an object for its text. Join it into one.")
             item = [str(row.get(name) or "").strip() for name in texts]
             if any(item):
                 value = row.get(label) if label else None

@@ -123,6 +123,8 @@ def _validated(kind: Any, content: dict[str, Any], path: Path, text: str, table:
         fault = min(error.errors(), key=lambda own: own["type"] != "extra_forbidden")
         key = spellings.get(name := str(fault["loc"][0]), name)
         problem = f"{key}: {fault['msg']}."
+        if name == "export":
+            problem = "each export is a table under [[export]], with two pairs of brackets, and there must be one."
         if fault["type"] == "extra_forbidden":
             is_misplaced = not table and name in _Table.model_fields
             hint = "Put it into an [[export]] table." if is_misplaced else did_you_mean(name, kind.model_fields)

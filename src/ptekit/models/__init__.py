@@ -118,8 +118,9 @@ def with_inputs(model: Model, args: Any, kwargs: dict[str, Any] | None, dynamic_
     """Put the caller's example inputs and dynamic shapes in place of the model's own."""
     if args is None and kwargs is None:
         return model if dynamic_shapes is None else replace(model, dynamic_shapes=dynamic_shapes)
+    named = {} if kwargs is None else kwargs
     # These may be the caller's own data, which never travels inside a .pte.
-    changed = replace(model, args=args, kwargs=kwargs or {}, dynamic_shapes=dynamic_shapes, shares_example=False)
+    changed = replace(model, args=args, kwargs=named, dynamic_shapes=dynamic_shapes, shares_example=False)
     # A recipe makes the model's own inputs, in their order.
     if isinstance(model.preprocess, Recipe) and list(changed.named_leaves()) != list(model.named_leaves()):
         return replace(changed, preprocess=None)

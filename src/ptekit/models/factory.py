@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from torch import nn
@@ -21,19 +24,23 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
     path = Path(file).expanduser()
     if not path.is_file():
         raise PtekitError(f"there is no file {file}. Name a Python file and a function in it, as in net.py:build.")
-    # As for a script, its neighbours can be imported, now or when the model runs.
-    if str(path.resolve().parent) not in sys.path:
-        sys.path.insert(0, str(path.resolve().parent))
-    spec = importlib.util.spec_from_file_location(f"_ptekit_factory_{path.stem}", path.resolve())
+    # As for a script, its neighbours can be imported, now or when the model runs. So can the package that it is in.
+    folders = path.resolve().parents
+    packages = [x.name for x in takewhile(lambda folder: (folder / "__init__.py").exists(), folders)]
+    for folder in map(str, (folders[len(packages)], folders[0])):
+        if folder not in sys.path:
+            sys.path.insert(0, folder)
+    dotted = ".".join([*reversed(packages), f"_ptekit_factory_{path.stem}"])
+    spec = importlib.util.spec_from_file_location(dotted, path.resolve())
     assert spec is not None and spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    with explained(f"{file} failed to load"):
+    with explained(f"{file} failed to load"), _without_exit(file):
         spec.loader.exec_module(module)
     if not callable(getattr(module, function, None)):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
         nearest = did_you_mean(function, own) if own else ""
         raise PtekitError(f"{file} has no function {function!r}. Name one after a colon. {nearest}")
-    with explained(f"{name} failed"):
+    with explained(f"{name} failed"), _without_exit(file):
         made = getattr(module, function)()
     if isinstance(made, dict):
         return as_methods(made, f"{path.name}:{function}")
@@ -49,3 +56,14 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
             "Return a module, (module, args), a ptekit.Model, an ExportedProgram or a dict of methods."
         )
     return replace(made if isinstance(made, Model) else Model(made), name=f"{path.name}:{function}")
+
+
+@contextmanager
+def _without_exit(file: str) -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        raise PtekitError(
+            f"{file} ended the process, as a script that parses its arguments does.\n"
+            "  Put that code under if __name__ == '__main__':"
+        ) from error

@@ -21,7 +21,9 @@ from ptekit.models.model import Model
 def load(name: str, request: Request) -> Model | dict[str, Model]:
     folder = Path(name).expanduser()
     if folder.is_file():
-        raise PtekitError(f"{name} is not a model that can be built. Use file.py:factory, with --weights {name}.")
+        raise PtekitError(
+            f"{name} is not a model that can be built. Use file.py:factory, and --weights for a checkpoint."
+        )
     config_file = folder / "config.json" if folder.is_dir() else _download_config(name)
     with explained(f"cannot read the config.json of {name}", "Name a model saved by transformers or timm."):
         config = json.loads(config_file.read_bytes())

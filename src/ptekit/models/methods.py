@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from torch.export import ExportedProgram
 
 from ptekit.errors import PtekitError
@@ -16,6 +17,8 @@ def as_methods(entries: Mapping[Any, Any], name: str = "") -> dict[str, Model]:
     """All take the same name: `name`, or else that of the first."""
     if not entries:
         raise PtekitError("the dict of methods is empty. Give one such as {'encode': (model.encode, args)}.")
+    if all(isinstance(entry, Tensor) for entry in entries.values()):
+        raise PtekitError("this is a state dict. Load it into its module, and export that.")
     methods = {_checked_name(key): _as_model(key, entry) for key, entry in entries.items()}
     name = name or next(iter(methods.values())).name
     return {key: replace(model, name=name) for key, model in methods.items()}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import jit, nn
 
 from ptekit.binary import FORWARD
 from ptekit.errors import PtekitError
@@ -30,7 +30,7 @@ class Model:
     preprocess: Recipe | Callable[[Any], Any] | None = None
     """Turns a picture or a text into a sample. A recipe travels inside the .pte; a function cannot."""
     labels: Sequence[str] | None = None
-    """The names of the classes that the first output scores."""
+    """The names of the classes that the first output scores. A dict from names to indices, or back, will do."""
     multi_label: bool = False
     """Whether each class is scored on its own, so that top-1 does not apply."""
     metric: Callable[[Any, Any], float] | None = None
@@ -54,6 +54,10 @@ class Model:
         if not isinstance(self.module, nn.Module):
             raise PtekitError(f"a Model's module must be an nn.Module, not {type(self.module).__name__}.")
         object.__setattr__(self, "module", unwrapped(self.module))
+        if isinstance(self.module, jit.ScriptModule):
+            raise PtekitError("torch.export cannot read TorchScript. Pass the module that was traced or scripted.")
+        if not isinstance(self.kwargs, Mapping | None):
+            raise PtekitError(f"kwargs is a {type(self.kwargs).__name__}. Pass all positional inputs in one tuple.")
         if not callable(getattr(self.module, self.method, None)):
             raise PtekitError(f"{type(self.module).__name__} has no method {self.method!r}. Name one that it has.")
         args = () if self.args is None else self.args
@@ -61,7 +65,7 @@ class Model:
         object.__setattr__(self, "kwargs", dict(self.kwargs or {}))
         object.__setattr__(self, "name", self.name or type(self.module).__name__)
         if self.labels is not None:
-            object.__setattr__(self, "labels", tuple(map(str, self.labels)))
+            object.__setattr__(self, "labels", _in_order(self.labels))
 
     @property
     def has_text_labels(self) -> bool:
@@ -85,3 +89,16 @@ class Model:
 
     def named_leaves(self) -> dict[str, Any]:
         return dict(named_leaves(self.arguments()))
+
+
+def _in_order(labels: Any) -> tuple[str, ...]:
+    if isinstance(labels, str):
+        raise PtekitError(f"labels is the one text {labels!r}. Pass a list with a name for each class.")
+    if not isinstance(labels, Mapping):
+        return tuple(map(str, labels))
+    pairs = [(str(key), str(value)) for key, value in labels.items()]
+    is_by_name = not any(isinstance(value, str) for value in labels.values())
+    names = {index: name for name, index in pairs} if is_by_name else dict(pairs)
+    if set(names) != set(map(str, range(len(pairs)))):
+        raise PtekitError(f"the dict of labels does not number them from 0 to {len(pairs) - 1}. Pass a list of names.")
+    return tuple(names[str(index)] for index in range(len(pairs)))

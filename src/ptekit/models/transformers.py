@@ -47,6 +47,8 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
         notes = (f"Only the encoder of this encoder-decoder model is in the file. {_FOR_A_CACHE}",)
     elif writes_text(module):
         notes = (f"The file is one pass with no cache. {_FOR_A_CACHE}",)
+    elif module.base_model is module and module.main_input_name == "input_ids":
+        notes += ("The outputs are the bare encoder's. For a sentence's embedding, pool them as its authors say.",)
     for part in module.modules():
         if hasattr(getattr(part, "config", None), "use_cache"):
             part.config.use_cache = False  # Nothing would read the cache.

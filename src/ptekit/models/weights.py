@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import safetensors.torch
@@ -27,11 +28,19 @@ def load_weights(model: Model, weights: PathLike) -> Model:
         _keep_signal_alive(model)
         return replace(model, notes=(*model.notes, "No trained weights were loaded."))
     path = Path(weights).expanduser()
+    if not path.is_file():
+        raise PtekitError(f"there is no weights file {path}. Name a state dict or a .safetensors file.")
     with explained(f"the weights in {path} do not load into {model.name}", "Pass a state dict with the same keys."):
         if path.suffix.lower() == ".safetensors":
             state: Any = safetensors.torch.load_file(path)
         else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
+            try:
+                state = torch.load(path, map_location="cpu", weights_only=True)
+            except UnpicklingError as error:
+                raise PtekitError(
+                    f"{path} holds more than tensors, and reading that could run code.\n"
+                    "  Save the model's state_dict() alone, or load the file in your own factory."
+                ) from error
         if not isinstance(state, Mapping):
             raise PtekitError(f"{path} holds a {type(state).__name__}. Save the model's state_dict() instead.")
         state = next((state[key] for key in _CHECKPOINT_KEYS if isinstance(state.get(key), Mapping)), state)

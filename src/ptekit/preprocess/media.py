@@ -36,6 +36,8 @@ def read_image(source: str | Path | Image.Image) -> Image.Image:
     if source.mode.startswith("I;16") or (source.mode == "I" and np.asarray(source).max() > 255):
         # Pillow's own conversion clips.
         source = Image.fromarray((np.asarray(source) >> 8).clip(0, 255).astype(np.uint8))
+    if source.mode == "F" and np.asarray(source).max() <= 1:
+        source = source.point(lambda value: value * 255 + 0.5)
     return source.convert("RGB")
 
 

@@ -73,7 +73,9 @@ class Judge:
             other = "another target" if subject.precision is exact else f"-p {exact}"
             advice = f"Use {other}, or accept the error with --min-sqnr."
             if subject.precision is Precision.FP32:
-                advice = "\n  ".join(subject.captured.suspicions()) or "Try another target."
+                advice = "\n  ".join(subject.captured.suspicions()) or (
+                    "Try another target." if subject.lowered_graph else "Was the file made from these very weights?"
+                )
             elif all(x.abs().max() < _TINY for x in trials[0].expected if x.is_floating_point() and x.numel()):
                 advice = f"The outputs are below {_TINY:g}, where float16 runs out of digits. Are the weights trained?"
             yield f"Against the eager model, {'; '.join(found[:3])}.\n  {advice}"

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 
 import numpy as np
+import torch
 
 from ptekit.capture import Captured
 from ptekit.errors import explained
@@ -28,14 +29,17 @@ def probes(
     with explained("the model does not run on its example inputs"):
         expected = eager(example)
     yield "the example", example, expected
-    must_be_finite = [bool(x.isfinite().all()) for x in expected]
+    must_be_finite, is_varied = [bool(x.isfinite().all()) for x in expected], False
     for number, shapes in enumerate(_shapes(captured, rng, fresh)):
         name = _name(shapes)
         # Every other input only shuffles the example, which keeps its distribution whatever that is.
         if case := _first_valid(captured, eager, rng, shapes, list(Daring)[number % 2 :], must_be_finite):
             yield name, *case
+            is_varied = is_varied or not all(map(torch.equal, case[0], example))
         else:
             notes.append(f"The model itself rejects {name}, so the file was not tried on it.")
+    if not is_varied:
+        notes.append("No valid input but the example could be made up. Pass --data, so that others are tried.")
     for shapes in _doubtful_shapes(captured, doubtful):
         if case := _first_valid(captured, eager, rng, shapes, list(Daring), must_be_finite):
             yield _name(shapes), *case
