@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from ptekit.errors import PtekitError, explained
 from ptekit.language.spec import Generation
-from ptekit.preprocess.text import whole_text
+from ptekit.preprocess.text import parse_tokenizer, whole_text
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -20,13 +20,7 @@ def tokenizer_of(spec: Generation) -> Tokenizer:
     return _parsed(spec.tokenizer)
 
 
-@lru_cache(maxsize=2)
-def _parsed(text: str) -> Tokenizer:
-    with explained("the tokenizer is damaged"):
-        tokenizer = Tokenizer.from_str(text)
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+_parsed = lru_cache(maxsize=2)(parse_tokenizer)
 
 
 def chat_tokens(spec: Generation, messages: Messages) -> list[int]:

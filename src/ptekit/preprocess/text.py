@@ -33,6 +33,14 @@ SENTENCES = (
 )
 
 
+def parse_tokenizer(text: str) -> Tokenizer:
+    with explained("the tokenizer is damaged"):
+        tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 def whole_text(text: str) -> str:
     """Bytes that are not UTF-8 reach Python as halves of characters, which a tokenizer cannot take."""
     with explained("the text is not valid Unicode", "Pass it as UTF-8."):
@@ -52,10 +60,7 @@ class TextRecipe(Recipe):
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        with explained("the tokenizer is damaged"):
-            tokenizer = Tokenizer.from_str(self.tokenizer)
-        tokenizer.no_padding()
-        return tokenizer
+        return parse_tokenizer(self.tokenizer)
 
     def prepare(self, item: Any, spec: TensorSpec, *, may_cut: bool = False) -> Tensors:
         texts: Any = tuple(map(whole_text, (item,) if isinstance(item, str) else item))

@@ -98,7 +98,7 @@ class EthosU(Target):
 def _finish(refusal: Callable[[fx.Node], str | None], edge: EdgeProgramManager) -> Lowering:
     from ptekit.lowering.edge import partitions_of
     from ptekit.runtime.stand_in import with_partitions_replaced
-    from ptekit.upstream.ethos_u import intermediate_of
+    from ptekit.upstream.exir import intermediate_of
 
     made = [intermediate_of(partition) for partition in partitions_of(edge)]
     return Lowering(

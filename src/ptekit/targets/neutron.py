@@ -101,7 +101,8 @@ def _finish(edge: EdgeProgramManager) -> Lowering:
 
     from ptekit.runtime.litert import OnLitert
     from ptekit.runtime.stand_in import with_partitions_replaced
-    from ptekit.upstream.neutron import intermediate_of, refusal
+    from ptekit.upstream.exir import intermediate_of
+    from ptekit.upstream.neutron import refusal
 
     edge = edge.transform(NeutronEdgePassManager([RemoveAdditionalQDQClustersPass()]))
     partitions = get_lowered_backend_modules(edge.exported_program().graph_module)

@@ -67,8 +67,3 @@ def keeping_intermediates() -> Iterator[None]:
         patch.object(backend.EthosUBackend, "preprocess", staticmethod(preprocess)),
     ):
         yield
-
-
-def intermediate_of(partition: Any) -> Intermediate:
-    intermediate: Intermediate = partition.meta["_delegate_info_meta"]
-    return intermediate

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from typing import Any
 
 from executorch.exir import EdgeCompileConfig, ExecutorchProgramManager
 from executorch.exir.dialects._ops import ops as ops
@@ -35,6 +36,11 @@ def pythons_remainders(module: fx.GraphModule) -> PassResult:
             node.update_arg(0, shifted)
         part.recompile()
     return PassResult(module, True)
+
+
+def intermediate_of(partition: Any) -> Any:
+    """Give what a back end's `preprocess` left in its result's `_delegate_info_meta`."""
+    return partition.meta["_delegate_info_meta"]
 
 
 def weights_file(program: ExecutorchProgramManager) -> bytes | None:

@@ -127,11 +127,6 @@ def keeping_intermediates(partitioner: Any, *, compiles: bool) -> Iterator[None]
         yield
 
 
-def intermediate_of(partition: Any) -> Intermediate:
-    intermediate: Intermediate = partition.meta["_delegate_info_meta"]
-    return intermediate
-
-
 def refusal(node: fx.Node) -> str | None:
     """The partitioner logs no reasons, but leaves marks on the nodes from which they follow."""
     from executorch.backends.nxp.neutron_partitioner import NXP_DO_NOT_DELEGATE, supported_ops
