@@ -156,3 +156,11 @@ def test_ray_gives_the_same_files_although_a_worker_is_killed(project, monkeypat
     for precision in ("fp32", "fp16"):
         here = ptekit.export(f"{project}/net.py:small", precision=precision)
         assert (project / f"out/small.{precision}.pte").read_bytes() == here.buffer
+
+
+def test_a_file_in_a_compile_spec_is_relative_to_the_build_file_and_travels(tmp_path):
+    (tmp_path / "board.ini").touch()
+    _, (order,) = orders_of(tmp_path, '[[export]]\nmodel = "a/b"\ncompile_specs = {config_ini = "board.ini", x = "y"}')
+    ((key, path),) = order.inputs().items()
+    assert path == tmp_path / "board.ini"
+    assert order.with_inputs({key: Path("/there")}).options.compile_specs == {"config_ini": "/there", "x": "y"}

@@ -53,3 +53,11 @@ def test_each_partition_has_its_own_intermediate_and_the_cpu_its_reason():
     assert report.precision == "a16w8" and report.check.passed and report.delegation.partitions == 2
     report = export(nn.Sequential(nn.Linear(8, 8), Function(lambda x: (x, x > 0))), (1, 8)).report
     assert "bool output" in reasons(report)["aten::gt"]
+
+
+@pytest.mark.parametrize("specs", [{"max_scratch_size": "2MB"}, {"extra_flags": "--no-such-flag"}])
+def test_a_mistaken_compile_spec_is_not_blamed_on_the_model(specs):
+    options = {"target": "ethos-u:u55-128", "precision": "int8", "data": "random", "compile_specs": specs}
+    with pytest.raises(ptekit.PtekitError, match="refuses the") as refusal:
+        ptekit.export(torch.nn.Linear(8, 8), (torch.randn(1, 8),), **options)
+    assert "at fault" not in str(refusal.value)

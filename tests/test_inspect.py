@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections import OrderedDict
 from contextlib import suppress
 
 import numpy as np
@@ -165,3 +166,42 @@ def test_raw_files_take_only_the_largest_shapes_and_state_only_its_first_call(un
     assert [x.stat().st_size for x in write_inputs(uneven[1], tmp_path)[:-1]] == [80 * 8 * 4]
     counter = Function(lambda x, total: total.add_(x) * 1, total=torch.zeros(2))
     assert len(write_inputs(ptekit.export(counter, (torch.ones(2),)).save(tmp_path), tmp_path / "counter")) == 2
+
+
+def test_zeros_from_a_device_fail_although_the_golden_inputs_lie_outside_the_ranges(tmp_path):
+    data = list(torch.rand(64, 1, 16))
+    path = ptekit.export(mlp(), (4 * torch.randn(1, 16),), precision="int8", data=data).save(tmp_path)
+    assert ptekit.check(path).passed
+    for case in range(len(write_inputs(path, tmp_path)) - 1):
+        (tmp_path / f"output_{case}_0.raw").write_bytes(bytes(mlp()(data[0]).nbytes))
+    with pytest.raises(ptekit.CheckError, match="against what the file gave at export"):
+        ptekit.check(path, outputs=tmp_path)
+
+
+def test_a_record_that_another_export_left_is_not_used(uneven, small, tmp_path):
+    (path := tmp_path / "m.pte").write_bytes(small[0])
+    (record := path.with_suffix(".etrecord")).write_bytes(uneven[1].with_suffix(".etrecord").read_bytes())
+    assert not ptekit.profile(path).by_module
+    with pytest.raises(ptekit.PtekitError, match="of another export"):
+        ptekit.profile(path, etrecord=record)
+
+
+def test_inspect_sees_a_stock_files_state_layout_and_outside_weights():
+    from executorch.exir import ExecutorchBackendConfig, to_edge
+
+    class Summing(nn.Conv2d):
+        def forward(self, x):
+            return self.total.add_(super().forward(x).sum()) * 2
+
+    (module := Summing(3, 4, 1)).register_buffer("total", torch.zeros(()))
+    x = torch.ones(1, 3, 2, 2).to(memory_format=torch.channels_last)
+    edge = to_edge(torch.export.export(module.requires_grad_(False), (x,)), constant_methods={"name": "net"})
+    about = describe(PteFile(edge.to_executorch(ExecutorchBackendConfig(external_constants=True)).buffer, ""), "")
+    assert (about.has_state, about.constants, about.external_tensors >= 2) == (True, {"name": "net"}, True)
+    assert str(about.methods[0].inputs[0]) == "float32[1, 3, 2, 2] in dim order [0, 2, 3, 1]"
+
+
+def test_a_modules_name_may_hold_a_comma(tmp_path):
+    module = nn.Sequential(OrderedDict({"a,b;c": nn.Linear(4, 4)}))
+    path = ptekit.export(module, (torch.ones(1, 4),), etrecord=True).save(tmp_path)
+    assert [cost.name for cost in ptekit.profile(path).by_module] == ["a_b_c"]

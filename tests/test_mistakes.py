@@ -86,3 +86,14 @@ def test_a_dataset_is_read_to_its_length_and_two_columns_are_one_batch():
 def test_a_json_row_may_leave_its_label_out(tmp_path):
     (path := tmp_path / "d.jsonl").write_text('{"text": "a"}\n{"text": "b", "label": 1}\n')
     assert [row[:2] for row in entries(path, (), None, [])] == [("a", None), ("b", 1)]
+
+
+def test_two_projects_each_get_their_own_neighbours(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path / "restores the path")
+    for width in (3, 7):
+        (folder := tmp_path / str(width)).mkdir()
+        (folder / "layer_sizes.py").write_text(f"WIDTH = {width}")
+        (folder / "net.py").write_text(
+            "import torch, layer_sizes\nbuild = lambda: torch.nn.Linear(layer_sizes.WIDTH, 1)"
+        )
+    assert [load_model(f"{tmp_path}/{x}/net.py:build").module.in_features for x in (3, 7, 3)] == [3, 7, 3]

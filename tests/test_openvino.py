@@ -58,3 +58,8 @@ def test_int8_does_not_saturate_on_a_cpu_without_vnni(cli, tmp_path):
     options = "-t", "openvino", "-p", "int8", "--data", "random", "--json"
     report = json.loads(cli("export", "net.py:build", *options, env={"ONEDNN_MAX_CPU_ISA": "AVX2"}).stdout)
     assert report["check"]["passed"] and not report["plan"]["keep_float"]
+
+
+def test_a_device_that_is_not_there_is_refused():
+    with pytest.raises(ptekit.PtekitError, match="finds no device TPU"):
+        ptekit.export(torch.nn.Linear(8, 8), (torch.randn(1, 8),), target="openvino", compile_specs={"device": "TPU"})

@@ -30,6 +30,8 @@ class Port(Schema):
     smallest: tuple[int, ...] | None = None
     """Where the file says so. ExecuTorch itself stores only the largest."""
     is_dynamic: bool
+    dim_order: tuple[int, ...] | None = None
+    """Unless it is contiguous."""
 
     def __str__(self) -> str:
         sizes = zip(self.smallest or self.shape or (), self.shape or (), strict=True)
@@ -37,6 +39,7 @@ class Port(Schema):
         text = (
             self.dtype + f"[{shape}]" * (self.shape is not None) + " at most" * (self.is_dynamic and not self.smallest)
         )
+        text += f" in dim order {list(self.dim_order)}" if self.dim_order else ""
         return f"{self.name}: {text}" if self.name else text
 
 
@@ -58,7 +61,8 @@ class MethodSummary(Schema):
 class Source(Schema):
     model: str
     made_with: dict[str, str]
-    plan: Plan
+    plan: Plan | None
+    """None if a later ptekit wrote it."""
 
 
 class Inspection(Schema):
@@ -71,6 +75,8 @@ class Inspection(Schema):
     kernels: tuple[str, ...]
     """All that the runtime must be built with."""
     has_state: bool
+    external_tensors: int
+    """The constants that lie in a .ptd, beside any that a delegate keeps there."""
     source: Source | None
     """None unless ptekit wrote the file, and it is not bare."""
 
@@ -105,9 +111,17 @@ def describe(file: PteFile, origin: str) -> Inspection:
             methods=tuple(_summary(x, about[x.name]) for x in real),
             constants={name: _constant(values) for name, values in constants.items()},
             kernels=tuple(kernels),
-            has_state="initial state" in sizes or any(name.startswith(_CACHE_KERNEL) for name in kernels),
-            source=Source(**{key: first[key] for key in Source.model_fields}) if first else None,
+            has_state="initial state" in sizes
+            or any(name.startswith(_CACHE_KERNEL) for name in kernels)
+            or any(x.writes_a_buffer for x in real),
+            external_tensors=max((x.external_tensors for x in real), default=0),
+            source=_source(first) if first else None,
         )
+
+
+def _source(about: Mapping[str, Any]) -> Source:
+    is_known = about["plan"]["version"] == Plan.model_fields["version"].default
+    return Source(model=about["model"], made_with=about["made_with"], plan=about["plan"] if is_known else None)
 
 
 def _bytes(value: Value) -> bytes:
@@ -142,6 +156,7 @@ def _port(value: Value, spec: Mapping[str, Any] | None = None) -> Port:
         shape=value.shape,
         smallest=tuple(smallest or ()) if fits else None,
         is_dynamic=value.is_dynamic,
+        dim_order=None if list(value.dim_order) == sorted(value.dim_order) else value.dim_order,
     )
 
 

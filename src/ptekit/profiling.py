@@ -16,7 +16,7 @@ from ptekit.errors import PtekitError, UsageError
 from ptekit.evidence import Evidence
 from ptekit.files import PathLike, read_bytes
 from ptekit.formats.etdump import Event, read_runs
-from ptekit.formats.etrecord import ETRECORD_SUFFIX, Handles, Sources, read_sources
+from ptekit.formats.etrecord import ETRECORD_SUFFIX, Handles, Sources, is_anothers, read_sources
 from ptekit.formats.flatbuffer import reading
 from ptekit.formats.pte import Delegate, MethodEntry, PteFile
 from ptekit.inspection import mapped
@@ -76,10 +76,12 @@ def profile(
     """Time a method on this host, or read the `etdump` that a device wrote."""
     if not ticks_per_ms > 0 or (etdump is None and ticks_per_ms != 1e6):
         raise UsageError("--ticks-per-ms is a positive number, for the clock of an --etdump.")
-    entry = _entry(PteFile(mapped(file), str(file)), method, str(file))
+    entry = _entry(PteFile(pte := mapped(file), str(file)), method, str(file))
     dump = _dump_of_example(file, entry.name) if etdump is None else read_bytes(etdump)
     record = Path(etrecord).expanduser() if etrecord else companion_path(Path(file).expanduser(), ETRECORD_SUFFIX)
-    sources = read_sources(record, entry.name) if etrecord or record.exists() else None
+    if etrecord and is_anothers(record, pte):
+        raise PtekitError(f"{record} is of another export than {file}. Export again with --etrecord.")
+    sources = read_sources(record, entry.name) if record.exists() and not is_anothers(record, pte) else None
     timing = read_steps(entry, dump, str(etdump or file), sources.handles if sources else {}, ticks_per_ms)
     return Profile(
         method=entry.name,

@@ -59,8 +59,8 @@ def check(
     if model is None and (data is not None or weights is not None):
         raise UsageError("--data and --weights need the float model to compare with. Pass --model as well.")
     if outputs is not None:
-        if model is not None:
-            raise UsageError("--outputs are judged against the golden cases. Leave out --model.")
+        if any(own is not None for own in (model, precision, max_drop, check_samples)):
+            raise UsageError("--outputs are judged against the golden cases. Of the gates, only --min-sqnr applies.")
         report = device.judge_outputs(*_with_golden(file), method, Path(outputs).expanduser(), min_sqnr)
         require_pass(report, f"the outputs in {outputs} fail the check of {file}.")
         return report

@@ -19,7 +19,7 @@ def export_key(
     methods: Mapping[str, Captured], datasets: Mapping[str, Dataset], target: Target, options: object
 ) -> str | None:
     """Give None if the result also depends on code that no digest can follow. `options` counts by its `repr`."""
-    tools = target.tools() if type(target).__module__.startswith("ptekit.") else None
+    tools = target.tools() if target.is_built_in else None
     nodes = (node for own in methods.values() for node in all_nodes(own.graph))
     if tools is None or any(own.model.metric for own in methods.values()) or any(map(is_foreign, nodes)):
         return None

@@ -15,6 +15,8 @@ def inspection_rows(file: str, about: Inspection) -> Iterator[Row]:
     yield from _source_rows(about.source) if about.source else ()
     sizes = [f"{size_text(size):>9} {size / about.size_bytes:4.0%}  {kind}" for kind, size in about.bytes.items()]
     yield from listed("Bytes", sizes, most=len(sizes))
+    if about.external_tensors:
+        yield "Needs", f"a .ptd file, for {about.external_tensors} of its tensors"
     yield from (row for method in about.methods for row in _method_rows(method))
     yield from listed("Constants", [f"{name}: {value}" for name, value in about.constants.items()], most=12)
     yield "Kernels", ",".join(about.kernels) or "none"
@@ -22,8 +24,11 @@ def inspection_rows(file: str, about: Inspection) -> Iterator[Row]:
 
 def _source_rows(source: Source) -> Iterator[Row]:
     plan = source.plan
-    yield "Model", f"{source.model}, {plan.precision} for {plan.target}"
+    yield "Model", f"{source.model}, {plan.precision} for {plan.target}" if plan else source.model
     yield "Made with", ", ".join(f"{name} {version}" for name, version in source.made_with.items())
+    if plan is None:
+        yield "Plan", "in a later format. Upgrade ptekit to read it"
+        return
     counts = (
         (name, len(getattr(plan, name))) for name in ("rewrites", "widen", "keep_float", "keep_on_cpu", "decompose")
     )

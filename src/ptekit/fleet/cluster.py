@@ -17,7 +17,6 @@ from ptekit.fleet.hosts import Host, Outcome
 from ptekit.fleet.orders import Order
 from ptekit.installation import source_digest
 from ptekit.preflight import source_of
-from ptekit.targets import DEFAULT_TARGET, find_target
 
 _RETRIES = 2
 _MOST_SHIPPED_BYTES = 8 << 30
@@ -68,7 +67,7 @@ def fill_on_ray(
 
 def _needs(order: Order, memory: int, nodes: Sequence[dict[str, float]]) -> dict[str, float]:
     """Ask only for what some node has, or the task would wait for ever."""
-    gpus = [node for node in nodes if node.get("GPU")] if find_target(order.target or DEFAULT_TARGET).uses_a_gpu else []
+    gpus = [node for node in nodes if node.get("GPU")] if order.find_target().uses_a_gpu else []
     most = max(node.get("memory", 0) for node in gpus or nodes)
     return {"num_cpus": 1, "num_gpus": 1 if gpus else 0, "memory": int(min(memory, most))}
 

@@ -7,6 +7,7 @@ import re
 import tomllib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,16 +15,19 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, ValidationError
 
 from ptekit.errors import PtekitError, UsageError, did_you_mean, explained
-from ptekit.files import read_bytes
+from ptekit.files import named_files, read_bytes
 from ptekit.limits import SETTINGS_BYTES
+from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.preflight import means_auto, source_of
 from ptekit.program import file_stem
 from ptekit.schema import Schema
-from ptekit.targets import find_target
+from ptekit.targets import DEFAULT_TARGET, find_target
+from ptekit.targets.base import Target
 
 Texts = Annotated[tuple[str, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 _PATHS = ("data", "weights", "plan")
+_SPEC = "spec_"
 # As the command line spells them.
 _OTHER_SPELLINGS = {
     name: f"{name}s" for name in ("model", "target", "precision", "shape", "text_column", "compile_spec")
@@ -83,13 +87,23 @@ class Order(Schema):
     save_plan: bool
     time_limit: float
 
+    def find_target(self) -> Target:
+        """A plan that cannot be read fails its own export, later."""
+        with suppress(PtekitError):
+            if self.options.plan and not self.target:
+                return find_target(Plan.load(self.options.plan).target)
+        return find_target(self.target or DEFAULT_TARGET)
+
     def inputs(self) -> dict[str, Path]:
         """Give the files and folders that it reads, by the option that names them."""
         named = {"model": _model_parts(self.model)[0], **{key: getattr(self.options, key) for key in _PATHS}}
+        named |= {_SPEC + key: x for key, x in self.options.compile_specs.items() if named_files([x])}
         return {key: Path(text) for key, text in named.items() if text and os.path.isabs(text)}
 
     def with_inputs(self, paths: dict[str, Path]) -> Order:
-        options = self.options.model_copy(update={key: str(paths[key]) for key in _PATHS if key in paths})
+        specs = {key: str(paths.get(_SPEC + key, x)) for key, x in self.options.compile_specs.items()}
+        moved = {key: str(paths[key]) for key in _PATHS if key in paths}
+        options = self.options.model_copy(update={**moved, "compile_specs": specs})
         model = f"{paths['model']}{_model_parts(self.model)[1]}" if "model" in paths else self.model
         return self.model_copy(update={"model": model, "options": options})
 
@@ -150,6 +164,8 @@ def _place(path: Path, text: str, table: int, key: str) -> str:
 def _orders(table: _Table, folder: Path, place: str) -> Iterator[Order]:
     own = {key: getattr(table, key) for key in Options.model_fields}
     own |= {key: _absolute(own[key], folder) for key in _PATHS if own[key] not in (None, "random")}
+    specs = {key: _absolute(x, folder) for key, x in table.compile_specs.items()}
+    own["compile_specs"] = table.compile_specs | {key: x for key, x in specs.items() if named_files([x])}
     if table.sdk_python and os.sep in table.sdk_python:
         own["sdk_python"] = _absolute(table.sdk_python, folder)
     try:

@@ -8,11 +8,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ptekit.files import files_under, named_files
+from ptekit.files import files_under
 from ptekit.fleet.orders import Order
 from ptekit.installation import installation
 from ptekit.preflight import source_of
-from ptekit.targets import DEFAULT_TARGET, find_target
 
 _BASE_BYTES = 5 << 29  # Two interpreters with their libraries, and a calibration.
 _WEIGHT_COPIES = 6
@@ -27,15 +26,20 @@ class Stamps:
         self._installation = hashlib.sha256(repr(list(installation())).encode()).hexdigest()
 
     def of(self, order: Order) -> str | None:
-        """Give None if only an export can tell: a factory's code may read anything."""
+        """Give None if only an export can tell: a factory's code, or a plug-in's, may read anything."""
         inputs, source = order.inputs(), source_of(order.model)
         revision = self._revision(order.model) if source == "hub" and "model" not in inputs else ("", 0)
-        tools = "" if order.options.plan and not order.target else find_target(order.target or DEFAULT_TARGET).tools()
-        if source == "factory" or revision is None or order.options.sdk_python or not order.options.cache:
+        target = order.find_target()
+        if (
+            source == "factory"
+            or not target.is_built_in
+            or revision is None
+            or order.options.sdk_python
+            or not order.options.cache
+        ):
             return None
-        parts = order.model_dump_json(exclude={"time_limit"}), self._installation, revision, tools
-        read = (*inputs.values(), *named_files(order.options.compile_specs.values()))
-        return hashlib.sha256(repr((parts, [self._listing(path) for path in read])).encode()).hexdigest()
+        parts = order.model_dump_json(exclude={"time_limit"}), self._installation, revision, target.tools()
+        return hashlib.sha256(repr((parts, [self._listing(path) for path in inputs.values()])).encode()).hexdigest()
 
     def memory(self, order: Order) -> int:
         inputs = order.inputs()

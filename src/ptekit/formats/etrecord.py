@@ -5,12 +5,13 @@ ExecuTorch's own reader also unpickles the weights. This reads only the archive'
 
 from __future__ import annotations
 
+import hashlib
 import json
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ptekit.errors import explained
 from ptekit.limits import GRAPH_BYTES, require_within
@@ -30,6 +31,22 @@ class Sources:
     handles: Handles
     modules: dict[int, str]
     """The path of the innermost module, for each handle."""
+
+
+def name_program(record: IO[bytes], pte: bytes) -> None:
+    """In the archive's comment, since ExecuTorch's reader would take another member for a graph."""
+    with zipfile.ZipFile(record, "a") as file:
+        file.comment = _mark(pte)
+
+
+def is_anothers(path: Path, pte: Any) -> bool:
+    """A record from the stock flow names no program, and is taken on trust."""
+    with explained(f"cannot read {path}", "Export again with --etrecord."), zipfile.ZipFile(path) as file:
+        return bool(file.comment) and file.comment != _mark(pte)
+
+
+def _mark(pte: Any) -> bytes:
+    return b"sha256:" + hashlib.sha256(pte).hexdigest().encode()
 
 
 def read_sources(path: Path, method: str) -> Sources:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,8 @@ from ptekit.formats.flatbuffer import Record, reading
 
 SCALAR_TYPES = {
     **dict(enumerate(("uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"))),
+    9: "complex64",
+    10: "complex128",
     11: "bool",
     15: "bfloat16",
     27: "uint16",
@@ -20,7 +23,7 @@ SCALAR_TYPES = {
     29: "uint64",
 }
 _SCALARS = {2: ("int", "q"), 3: ("bool", "?"), 4: ("float", "d")}
-_TENSOR, _KERNEL_CALL, _DELEGATE_CALL = 5, 1, 2
+_TENSOR, _STRING, _KERNEL_CALL, _DELEGATE_CALL = 5, 6, 1, 2
 
 Span = tuple[int, int]
 
@@ -31,7 +34,8 @@ class _Field:
     PLANS, OLD_CONSTANTS, INLINE_DATA, SEGMENTS, CONSTANTS, STATES, NAMED = range(1, 8)  # Program
     NAME, VALUES, INPUTS, OUTPUTS, CHAINS, OPERATORS, DELEGATES, ARENAS = 0, *range(2, 9)  # ExecutionPlan
     INSTRUCTIONS = 2  # Chain
-    TYPE, SIZES, BUFFER, ALLOCATION, DYNAMISM = 0, 2, 5, 6, 8  # Tensor
+    TYPE, SIZES, ORDER, BUFFER, ALLOCATION, DYNAMISM, EXTRA = 0, 2, 3, 5, 6, 8, 9  # Tensor
+    LOCATION = 2  # ExtraTensorInfo
     BACKEND, REFERENCE, SPECS = 0, 1, 2  # BackendDelegate
     WEIGHT_SEGMENTS, NAMED_DATA = 1, 2  # FlatTensor
     FIRST, SECOND = 0, 1  # The small tables: key and value, location and index, offset and size, a union.
@@ -53,7 +57,8 @@ class Value:
     """The largest, for a tensor."""
     is_dynamic: bool = False
     constant: Any = None
-    """A number, or a constant tensor's bytes and what follows them."""
+    """A number, a text, or a constant tensor's bytes and what follows them."""
+    dim_order: tuple[int, ...] = ()
 
 
 class MethodEntry:
@@ -87,13 +92,31 @@ class MethodEntry:
     def instructions(self) -> list[str | Delegate | None]:
         """Each is a kernel, a delegate, or a step of control flow."""
         callees: dict[int, Any] = {_KERNEL_CALL: self.kernels, _DELEGATE_CALL: self.delegates}
-        steps = (x for chain in self._plan.items(_Field.CHAINS) for x in chain.items(_Field.INSTRUCTIONS))
         return [
             callees[kind][x.part(_Field.SECOND).number(_Field.FIRST, "i")]
             if (kind := x.number(_Field.FIRST, "B")) in callees
             else None
-            for x in steps
+            for x in self._steps()
         ]
+
+    @property
+    def writes_a_buffer(self) -> bool:
+        """The one trace of state that has no initial values. An input may be written in the same way."""
+        inputs = self._plan.numbers(_Field.INPUTS, "i")
+        steps = zip(self._steps(), self.instructions, strict=True)
+        copies = (x.part(_Field.SECOND) for x, callee in steps if callee == "aten::copy_")
+        return any(x.numbers(_Field.SECOND, "i")[0] not in inputs for x in copies)
+
+    @property
+    def external_tensors(self) -> int:
+        """How many of its constants lie in a .ptd."""
+        held = (x for x in self._plan.items(_Field.VALUES) if x.number(_Field.FIRST, "B") == _TENSOR)
+        return sum(
+            bool((own := x.part(_Field.SECOND).child(_Field.EXTRA)) and own.number(_Field.LOCATION, "b")) for x in held
+        )
+
+    def _steps(self) -> Iterator[Record]:
+        return (x for chain in self._plan.items(_Field.CHAINS) for x in chain.items(_Field.INSTRUCTIONS))
 
     def kernel_calls(self) -> Counter[str]:
         return Counter(x for x in self.instructions if isinstance(x, str))
@@ -105,6 +128,8 @@ class MethodEntry:
             return Value(
                 name, constant=held.part(_Field.SECOND).number(_Field.FIRST, layout, False if kind == 3 else 0)
             )
+        if kind == _STRING:
+            return Value("str", constant=held.part(_Field.SECOND).text(_Field.FIRST))
         if kind != _TENSOR:
             return Value("other")
         tensor = held.part(_Field.SECOND)
@@ -114,6 +139,7 @@ class MethodEntry:
             tensor.numbers(_Field.SIZES, "i"),
             bool(tensor.number(_Field.DYNAMISM, "b")),
             self._file.constant(buffer) if buffer and not tensor.child(_Field.ALLOCATION) else None,
+            tensor.numbers(_Field.ORDER, "B"),
         )
 
 

@@ -40,8 +40,17 @@ def _pt2(graph: Graph) -> bytes:
     with explained("the graph cannot be serialized for the compiler"), serializing_rounding():
         program = graph.export()
         program.example_inputs = None
+        for node in program.graph.nodes:  # The archive joins a stack's parts with commas and semicolons.
+            if stack := node.meta.get("nn_module_stack"):
+                node.meta["nn_module_stack"] = {
+                    _joinable(k): (_joinable(path), kind) for k, (path, kind) in stack.items()
+                }
         torch.export.save(program, archive)
     return archive.getvalue()
+
+
+def _joinable(name: str) -> str:
+    return name.replace(",", "_").replace(";", "_")
 
 
 def lower(

@@ -15,7 +15,7 @@ from ptekit import attention  # noqa: F401  It defines operators that a graph ma
 from ptekit.binary import Binary
 from ptekit.errors import explained
 from ptekit.estimate import Estimate
-from ptekit.formats.etrecord import ETRECORD_SUFFIX, Handles, by_instruction
+from ptekit.formats.etrecord import ETRECORD_SUFFIX, Handles, by_instruction, name_program
 from ptekit.nodes import operator_name, origin
 from ptekit.runtime import latest
 from ptekit.targets.base import Target
@@ -79,6 +79,7 @@ def _compile(programs: Mapping[str, ExportedProgram], target: Target, options: L
     if options.etrecord:
         with explained("ExecuTorch cannot save the ETRecord", "Export without --etrecord."):
             program.get_etrecord().save(record := io.BytesIO())
+        name_program(record, program.buffer)
         companions[ETRECORD_SUFFIX] = record.getvalue()
     plans = program.executorch_program.execution_plan
     nodes = [node for name in programs for node in program.exported_program(name).graph.nodes]

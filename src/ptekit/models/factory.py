@@ -18,18 +18,19 @@ from ptekit.models import Request
 from ptekit.models.methods import as_methods
 from ptekit.models.model import Model
 
+_folders: set[Path] = set()
+"""Those that were put on the path for a factory."""
+
 
 def load(name: str, request: Request) -> Model | dict[str, Model]:
     file, _, function = name.rpartition(":") if ".py:" in name else (name, "", "")
     path = Path(file).expanduser()
     if not path.is_file():
         raise PtekitError(f"there is no file {file}. Name a Python file and a function in it, as in net.py:build.")
-    # As for a script, its neighbours can be imported, now or when the model runs. So can the package that it is in.
     folders = path.resolve().parents
     packages = [x.name for x in takewhile(lambda folder: (folder / "__init__.py").exists(), folders)]
-    for folder in map(str, (folders[len(packages)], folders[0])):
-        if folder not in sys.path:
-            sys.path.insert(0, folder)
+    for folder in (folders[len(packages)], folders[0]):
+        _import_first_from(folder)
     dotted = ".".join([*reversed(packages), f"_ptekit_factory_{path.stem}"])
     spec = importlib.util.spec_from_file_location(dotted, path.resolve())
     assert spec is not None and spec.loader is not None
@@ -56,6 +57,20 @@ def load(name: str, request: Request) -> Model | dict[str, Model]:
             "Return a module, (module, args), a ptekit.Model, an ExportedProgram or a dict of methods."
         )
     return replace(made if isinstance(made, Model) else Model(made), name=f"{path.name}:{function}")
+
+
+def _import_first_from(folder: Path) -> None:
+    """As for a script, a factory's neighbours can be imported. Another project's `model.py` must not stand in."""
+    for name in {name.partition(".")[0] for name in sys.modules}:
+        if (folder / f"{name}.py").exists() or (folder / name).is_dir():
+            family = [key for key in sys.modules if key.partition(".")[0] == name]
+            files = [Path(file) for key in family if (file := getattr(sys.modules[key], "__file__", None))]
+            others = [other / own for other in _folders - {folder} for own in (name, f"{name}.py")]
+            for key in family if any(file.is_relative_to(other) for file in files for other in others) else ():
+                del sys.modules[key]
+    if folder in _folders or str(folder) not in sys.path:
+        sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+        _folders.add(folder)
 
 
 @contextmanager

@@ -139,6 +139,10 @@ class Target(ABC):
         return None
 
     @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("ptekit.")
+
+    @property
     def most_exact(self) -> Precision:
         return self.precisions()[0]
 

@@ -8,7 +8,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ptekit.errors import UsageError, did_you_mean
+from ptekit.errors import UsageError, did_you_mean, explained
 from ptekit.estimate import Estimate
 from ptekit.evidence import Evidence
 from ptekit.precision import Precision
@@ -92,7 +92,8 @@ class EthosU(Target):
 
         if unknown := sorted(own.keys() - _SPECS.keys()):
             raise UsageError(f"{self.name} has no compile spec {unknown[0]!r}. {did_you_mean(unknown[0], _SPECS)}")
-        return EthosUCompileSpec(f"ethos-{self.chip}", **{key: _SPECS[key](text) for key, text in own.items()})
+        with explained(f"{self.name} refuses the compile specs {dict(own)}", "Correct them. Sizes are in bytes."):
+            return EthosUCompileSpec(f"ethos-{self.chip}", **{key: _SPECS[key](text) for key, text in own.items()})
 
 
 def _finish(refusal: Callable[[fx.Node], str | None], edge: EdgeProgramManager) -> Lowering:

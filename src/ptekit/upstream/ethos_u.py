@@ -15,6 +15,7 @@ from executorch.backends.arm.ethosu import EthosUPartitioner, backend
 from torch import fx
 from torch.fx.passes.operator_support import create_op_support
 
+from ptekit.errors import UsageError
 from ptekit.nodes import operator_name
 
 
@@ -52,7 +53,10 @@ def keeping_intermediates() -> Iterator[None]:
 
     def vela_compile(tosa: bytes, flags: list[str], **options: Any) -> Any:
         with tempfile.TemporaryDirectory() as folder:
-            result = stock_compile(tosa, flags, **options | {"intermediate_path": folder})
+            try:
+                result = stock_compile(tosa, flags, **options | {"intermediate_path": folder})
+            except SystemExit as error:  # From its argument parser.
+                raise UsageError(f"Vela refuses the flags {' '.join(flags)}. Correct the compile specs.") from error
             (table,) = Path(folder).rglob("*_summary_*.csv")
             made.append(Intermediate(tosa, next(csv.DictReader(table.read_text().splitlines()))))
         return result

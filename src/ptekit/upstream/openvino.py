@@ -10,7 +10,10 @@ from unittest.mock import patch
 
 from torch import fx
 
+from ptekit.errors import UsageError
+
 _TELEMETRY = "openvino_telemetry"
+_MIXED_DEVICES = ("AUTO", "MULTI", "HETERO", "BATCH")
 
 
 def _back_end() -> Any:
@@ -32,6 +35,11 @@ class SelectivePartitioner(_stock.OpenvinoPartitioner):  # type: ignore[misc,nam
 
     def __init__(self, compile_specs: Any) -> None:
         super().__init__(compile_specs)
+        device = next(spec.value.decode() for spec in compile_specs if spec.key == "device")
+        if device != "CPU" and device.partition(":")[0] not in _MIXED_DEVICES:
+            found = import_module("openvino").Core().available_devices
+            if not {device, f"{device}.0"} & set(found):
+                raise UsageError(f"OpenVINO finds no device {device} here. Use one of {', '.join(found)}.")
         self._withheld: set[fx.Node] = set()
 
     def withhold(self, nodes: Sequence[fx.Node]) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ptekit.binary import FORWARD
 from ptekit.errors import PtekitError
 from ptekit.evidence import Evidence
 from ptekit.files import read_bytes, write_together
@@ -84,8 +85,9 @@ def _suites(pte: bytes, golden: Golden) -> Mapping[str, _Suite]:
 def _raw_suite(pte: bytes, golden: Golden, method: str | None) -> _Suite:
     """A raw file has no shape, so a runner takes it for the largest."""
     suites = _suites(pte, golden)
-    if (name := method or (next(iter(suites)) if len(suites) == 1 else "forward")) not in suites:
-        raise PtekitError(f"no saved case of {name} starts afresh. Choose a --method among: {', '.join(suites)}.")
+    if (name := method or (next(iter(suites)) if len(suites) == 1 else FORWARD)) not in suites:
+        cause = f"no saved case of {name} starts afresh" if name in golden else f"there is no method {name}"
+        raise PtekitError(f"{cause}. Choose a --method among: {', '.join(suites)}.")
     suite = suites[name]
     largest = [port.shape for port in suite.method.inputs]
     if not (cases := [trial for trial in suite.cases if [x.shape for x in trial.inputs] == largest]):

@@ -20,6 +20,8 @@ _FLOATS = {
 }
 CHANNEL_ALLOWANCE_DB = 17
 MOST_LOST_SHARE = 0.1
+TINY = 1e-5
+"""Outputs below this may be nothing but rounding."""
 _QUANTIZED_DB = 20.0
 _GOLDEN_QUANTIZED_DB = 40.0
 

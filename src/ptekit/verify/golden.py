@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -25,7 +25,7 @@ from ptekit.runtime.method import LoadedMethod
 from ptekit.schema import Schema
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Meter, Trial, are_close, faults, mismatch
-from ptekit.verify.gates import Criteria, float_gate, golden_gate
+from ptekit.verify.gates import TINY, Criteria, float_gate, golden_gate
 from ptekit.verify.noise import still_binary
 from ptekit.verify.rounding import with_rounding_loss
 from ptekit.verify.subject import Subject
@@ -34,6 +34,7 @@ _MOST_BYTES = 32 << 20
 _MOST_BYTES_PENDING = 512 << 20  # These cases are the file's only check.
 _INDEX = "ptekit"
 _MOST_REPEATED, _SAME_DB = 5, 90
+_RELATED_DB = 3.0
 
 
 class Index(Schema):
@@ -210,5 +211,15 @@ def judge_golden(
         evidence=evidence,
         inputs_run=len(trials),
         outputs=tuple(OutputError(name=n, sqnr_db=db) for n, db in zip(index.outputs, meter.sqnr_db(), strict=True)),
-        failures=tuple(faults(trials, index.outputs, gate)),
+        failures=tuple(faults(trials, index.outputs, gate) or _unrelated(index, cases, results)),
     )
+
+
+def _unrelated(index: Index, cases: Sequence[Trial], results: Sequence[Tensors]) -> Iterator[str]:
+    """On inputs outside its ranges a quantized file strays so far from eager that zeros would do no worse."""
+    meter, accepted = Meter(len(index.outputs)), [case.tolerated or case.expected for case in cases]
+    for pair in zip(accepted, results, strict=True):
+        meter.add(*pair)
+    for name, db, own in zip(index.outputs, meter.sqnr_db(), zip(*accepted, strict=True), strict=False):
+        if db < min(_RELATED_DB, index.min_db) and any((x.abs() > TINY).any() for x in own if x.is_floating_point()):
+            yield f"{name} reaches {db:.1f} dB against what the file gave at export, and needs {_RELATED_DB:.1f}"

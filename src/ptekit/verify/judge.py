@@ -15,12 +15,10 @@ from ptekit.report import CheckReport, OutputError
 from ptekit.tensors import Tensors
 from ptekit.verify.accuracy import FEW_SAMPLES
 from ptekit.verify.compare import Meter, Trial, faults, lost_channels, powers
-from ptekit.verify.gates import CHANNEL_ALLOWANCE_DB, MOST_LOST_SHARE, Criteria, float_gate, simulation_gate
+from ptekit.verify.gates import CHANNEL_ALLOWANCE_DB, MOST_LOST_SHARE, TINY, Criteria, float_gate, simulation_gate
 from ptekit.verify.observe import Observations
 from ptekit.verify.rounding import with_rounding_loss
 from ptekit.verify.subject import Subject
-
-_TINY = 1e-5
 
 
 class Judge:
@@ -76,8 +74,8 @@ class Judge:
                 advice = "\n  ".join(subject.captured.suspicions()) or (
                     "Try another target." if subject.lowered_graph else "Was the file made from these very weights?"
                 )
-            elif all(x.abs().max() < _TINY for x in trials[0].expected if x.is_floating_point() and x.numel()):
-                advice = f"The outputs are below {_TINY:g}, where float16 runs out of digits. Are the weights trained?"
+            elif all(x.abs().max() < TINY for x in trials[0].expected if x.is_floating_point() and x.numel()):
+                advice = f"The outputs are below {TINY:g}, where float16 runs out of digits. Are the weights trained?"
             yield f"Against the eager model, {'; '.join(found[:3])}.\n  {advice}"
         elif min(self._sqnr_db) < gate.min_db:
             self._notes.append("An output is below the SQNR gate, but eager itself loses about as much to rounding.")
