@@ -141,7 +141,9 @@ class TestFolder:
         ("names", "labels"), [(["2", "00"], [2, 0]), (["Blue", "RED"], [2, 0]), (["n3", "n1", "n2"], [2, 0, 1])]
     )
     def test_labels_by_index_name_or_order(self, tmp_path, names, labels):
-        assert self.labels_by_colour(tmp_path, names) == ({i: (label,) for i, label in enumerate(labels)}, ())
+        found, notes = self.labels_by_colour(tmp_path, names)
+        assert found == {i: (label,) for i, label in enumerate(labels)}
+        assert ["sorted order" in note for note in notes] == [True] * (len(names) == 3)
 
     def test_unrelated_sub_folders_are_no_labels(self, tmp_path):
         labels, notes = self.labels_by_colour(tmp_path, ["monday", "tuesday"])

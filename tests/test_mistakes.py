@@ -21,6 +21,10 @@ def test_labels_as_a_dict_either_way(labels):
     assert ptekit.Model(mlp(), labels=labels).labels == ("a", "b")
 
 
+def test_labels_that_are_not_one_for_each_score_get_a_note():
+    assert "9 labels for 3 scores" in capture(colour_classifier(labels="names.txt")).notes[0]
+
+
 def diverged():
     next((module := mlp()).parameters()).data[0, 0] = torch.nan
     return module
@@ -29,7 +33,6 @@ def diverged():
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: ptekit.Model(mlp(), labels="names.txt"), "Pass a list"),
         (lambda: ptekit.Model(mlp(), labels={"a": 1, "b": 2}), "from 0 to 1"),
         (lambda: ptekit.export(mlp(), X, X), "in one tuple"),
         (lambda: ptekit.export(torch.jit.trace(mlp(), X), X), "TorchScript"),

@@ -35,7 +35,7 @@ def test_an_edited_plan_is_obeyed_or_its_fault_named(tmp_path):
         ({"keep_float": [{"module": "3", "operator": "aten::linear"}]}, "no such operation"),
         ({"rewrites": ["fold_constant"]}, "Nearest: fold_constants"),
         ({"rewrite": []}, "rewrite: unknown key"),
-        ({"version": 2}, "version"),
+        ({"version": 2}, "a newer ptekit"),
         ({"model": nn.Linear(256, 256)}, "another graph"),
     ]:
         with pytest.raises(ptekit.PtekitError, match=message):

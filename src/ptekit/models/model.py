@@ -92,8 +92,6 @@ class Model:
 
 
 def _in_order(labels: Any) -> tuple[str, ...]:
-    if isinstance(labels, str):
-        raise PtekitError(f"labels is the one text {labels!r}. Pass a list with a name for each class.")
     if not isinstance(labels, Mapping):
         return tuple(map(str, labels))
     pairs = [(str(key), str(value)) for key, value in labels.items()]

@@ -20,7 +20,7 @@ from ptekit.worker.channel import Message, receive
 
 
 def serve(descriptor: int) -> None:
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)  # Reading a running thread's stack may crash, and hide the first signal.
     gc.set_threshold(100_000, 1, 1)  # Importing and tracing make millions of objects, most of which stay alive.
     scratch.adopt(place := os.environ.pop(scratch.VARIABLE))
     os.set_inheritable(descriptor, False)

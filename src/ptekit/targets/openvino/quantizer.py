@@ -21,20 +21,15 @@ _CONVOLUTIONS = ("aten::conv1d", "aten::conv2d", "aten::conv3d")
 _LEAST_SCALE = 2**-20
 
 
-class _SevenBits:
+class _SevenBits(pt2e.MovingAveragePerChannelMinMaxObserver):  # type: ignore[misc]
     """An x86 CPU without VNNI adds pairs of products in 16 bits, and saturates. OpenVINO takes only whole bytes."""
 
+    def __init__(self, **options: Any) -> None:
+        super().__init__(averaging_constant=1, **options)  # In training, weights would outgrow a range that lags.
+
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
-        scale, zero = super().calculate_qparams()  # type: ignore[misc]
+        scale, zero = super().calculate_qparams()
         return 2 * scale, zero
-
-
-class _HalfRows(_SevenBits, pt2e.PerChannelMinMaxObserver):  # type: ignore[misc]
-    pass
-
-
-class _MovingHalfRows(_SevenBits, pt2e.MovingAveragePerChannelMinMaxObserver):  # type: ignore[misc]
-    pass
 
 
 class LayerQuantizer(Quantizer):  # type: ignore[misc]
@@ -48,7 +43,7 @@ class LayerQuantizer(Quantizer):  # type: ignore[misc]
         rows = observer(pt2e.PerChannelMinMaxObserver, pt2e.MovingAveragePerChannelMinMaxObserver)
         self._activation = QuantizationSpec(torch.uint8, ranges, 0, 255, torch.per_tensor_affine)
         self._depthwise = QuantizationSpec(torch.int8, rows, -128, 127, torch.per_channel_symmetric, ch_axis=0)
-        self._weight = replace(self._depthwise, observer_or_fake_quant_ctr=observer(_HalfRows, _MovingHalfRows))
+        self._weight = replace(self._depthwise, observer_or_fake_quant_ctr=observer(_SevenBits, _SevenBits))
 
     def annotate(self, model: fx.GraphModule) -> fx.GraphModule:
         for node in model.graph.nodes:
