@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import faulthandler
 import gc
 import os
 import signal
@@ -20,7 +19,7 @@ from ptekit.worker.channel import Message, receive
 
 
 def serve(descriptor: int) -> None:
-    faulthandler.enable(all_threads=False)  # Reading a running thread's stack may crash, and hide the first signal.
+    # No faulthandler: once OpenVINO has run, a signal cannot reach its handler, and every crash becomes a SIGSEGV.
     gc.set_threshold(100_000, 1, 1)  # Importing and tracing make millions of objects, most of which stay alive.
     scratch.adopt(place := os.environ.pop(scratch.VARIABLE))
     os.set_inheritable(descriptor, False)
