@@ -1,5 +1,6 @@
 import re
 import subprocess
+import sys
 import zipfile
 from pathlib import Path
 
@@ -22,3 +23,8 @@ def test_only_upstream_imports_a_private_module():
     assert {x.relative_to(SOURCE).parts[1] for x in SOURCE.rglob("*.py") if private.search(x.read_text())} == {
         "upstream"
     }
+
+
+def test_run_does_not_import_the_tracer():
+    code = "import sys, ptekit.cli.run; sys.exit('ptekit.capture' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ptekit.capture import Captured
 from ptekit.preprocess import Recipe
 from ptekit.tensors import Tensors, tiled
+
+if TYPE_CHECKING:  # `run` needs none of the tracer, which takes seconds to import.
+    from ptekit.capture import Captured
 
 
 class Daring(Enum):

@@ -102,7 +102,7 @@ def export(
         is_auto=is_auto,
         replayed=replayed,
         criteria=criteria,
-        compile_specs=dict(compile_specs) if isinstance(compile_specs, Mapping) else tuple(compile_specs),
+        compile_specs=dict(compile_specs) if isinstance(compile_specs, Mapping) else tuple(compile_specs) or {},
         keep_on_cpu=(keep_on_cpu,) if isinstance(keep_on_cpu, str) else tuple(keep_on_cpu),
         quantized_io=quantized_io,
         etrecord=etrecord,

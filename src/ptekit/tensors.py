@@ -100,3 +100,10 @@ def pack(tensors: Iterable[Tensor]) -> bytes:
 def unpack(packed: bytes) -> Tensors:
     by_index = safetensors.torch.load(packed)
     return tuple(by_index[str(index)] for index in range(len(by_index)))
+
+
+def probabilities(scores: Tensor) -> Tensor:
+    """Normalize rows of class scores, unless the model did."""
+    scores = scores.float()
+    is_normalized = bool((scores >= 0).all()) and torch.allclose(scores.sum(-1), torch.tensor(1.0), atol=0.02)
+    return scores if is_normalized else scores.softmax(-1)

@@ -23,8 +23,7 @@ from ptekit.metadata import Metadata
 from ptekit.report.terminal import Row
 from ptekit.runtime.loaded import load
 from ptekit.runtime.method import LoadedMethod
-from ptekit.tensors import Tensors, dtype_name
-from ptekit.verify.accuracy import probabilities
+from ptekit.tensors import Tensors, dtype_name, probabilities
 
 _MOST_VALUES_SHOWN = 6
 _MOST_VALUES_IN_JSON = 4096

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
 from ptekit.binary import FORWARD
-from ptekit.capture import Captured
 from ptekit.data import folder, npz, table, text
 from ptekit.data.batching import Piece, Sample, join_rows
 from ptekit.data.labels import Classes
@@ -24,6 +23,9 @@ from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike
 from ptekit.invent import invent_inputs
 from ptekit.language.spec import ENCODE
+
+if TYPE_CHECKING:  # `run` needs none of the tracer, which takes seconds to import.
+    from ptekit.capture import Captured
 
 DataSource = PathLike | Iterable[Any]
 

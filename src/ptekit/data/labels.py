@@ -7,12 +7,14 @@ import unicodedata
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ptekit.capture import Captured
 from ptekit.errors import PtekitError, did_you_mean
+
+if TYPE_CHECKING:  # `run` needs none of the tracer, which takes seconds to import.
+    from ptekit.capture import Captured
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from ptekit.making import Maker
 from ptekit.plan import Plan
 from ptekit.precision import Precision
 from ptekit.quantize.simulation import simulating
-from ptekit.tensors import Tensors
-from ptekit.verify.accuracy import Scoreboard, probabilities
+from ptekit.tensors import Tensors, probabilities
+from ptekit.verify.accuracy import Scoreboard
 from ptekit.verify.compare import Meter, Trial, lost_channels
 from ptekit.verify.gates import CHANNEL_ALLOWANCE_DB, MOST_LOST_SHARE, Criteria
 from ptekit.verify.noise import still_graph

@@ -14,19 +14,12 @@ from ptekit.data.labels import Classes
 from ptekit.errors import explained
 from ptekit.evidence import Evidence
 from ptekit.report import Accuracy
-from ptekit.tensors import Tensors
+from ptekit.tensors import Tensors, probabilities
 from ptekit.verify.text_metrics import ONE_SIDED_Z, WordErrors
 
 FEW_SAMPLES = 30
 # A model that is no further than this from chance toward perfect has nothing to lose, so its metric shows nothing.
 _LEAST_SKILL = 0.1
-
-
-def probabilities(scores: Tensor) -> Tensor:
-    """Normalize rows of class scores, unless the model did."""
-    scores = scores.float()
-    is_normalized = bool((scores >= 0).all()) and torch.allclose(scores.sum(-1), torch.tensor(1.0), atol=0.02)
-    return scores if is_normalized else scores.softmax(-1)
 
 
 @dataclass
