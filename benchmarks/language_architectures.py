@@ -31,6 +31,7 @@ SIZES = {
 }
 PARTICULAR = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "m2m_100": {"pad_token_id": 4},  # Its positions skip padding, so no token of the text may be that.
     "gpt_bigcode": {"num_key_value_heads": 1},
     "t5": {"decoder_start_token_id": 0},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
