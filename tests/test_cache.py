@@ -14,6 +14,7 @@ from torch.export import Dim
 
 import ptekit
 from ptekit.cache import Cache
+from ptekit.installation import installation
 from ptekit.targets.xnnpack import Xnnpack
 
 X = torch.linspace(-1, 1, 32).reshape(2, 16)
@@ -77,6 +78,21 @@ def test_any_change_misses():
     assert all(export(**change).report.cached for change in changes)
     with patch("ptekit.cache.key.installation", return_value=["another torch"]):
         assert not export().report.cached
+
+
+def test_a_package_counts_but_not_the_copies_that_one_puts_on_the_path(tmp_path, monkeypatch):
+    (vendored := tmp_path / "site/tool/_vendor/helper-1.0.dist-info").mkdir(parents=True)
+    (tmp_path / "site/tool/__init__.py").touch()
+    (tmp_path / "site/tool-1.0.dist-info").mkdir()
+    without = list(installation())
+    monkeypatch.syspath_prepend(tmp_path / "site")
+    assert (installed := list(installation())) != without
+    monkeypatch.syspath_prepend(vendored.parent)  # As importing Ray or setuptools does.
+    assert list(installation()) == installed
+
+
+def test_no_compile_specs_are_the_same_however_they_are_spelt():
+    assert [export(compile_specs=none).report.cached for none in ((), {}, [])] == [False, True, True]
 
 
 def test_a_model_whose_python_changed_behind_the_same_graph_is_checked_again():

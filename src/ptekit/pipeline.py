@@ -102,6 +102,7 @@ def export(
         is_auto=is_auto,
         replayed=replayed,
         criteria=criteria,
+        # The cache goes by how these print, so having none must have one spelling.
         compile_specs=dict(compile_specs) if isinstance(compile_specs, Mapping) else tuple(compile_specs) or {},
         keep_on_cpu=(keep_on_cpu,) if isinstance(keep_on_cpu, str) else tuple(keep_on_cpu),
         quantized_io=quantized_io,
