@@ -168,14 +168,23 @@ def test_raw_files_take_only_the_largest_shapes_and_state_only_its_first_call(un
     assert len(write_inputs(ptekit.export(counter, (torch.ones(2),)).save(tmp_path), tmp_path / "counter")) == 2
 
 
-def test_zeros_from_a_device_fail_although_the_golden_inputs_lie_outside_the_ranges(tmp_path):
+def test_only_rounding_may_differ_on_a_device_although_the_golden_inputs_lie_outside_the_ranges(tmp_path):
     data = list(torch.rand(64, 1, 16))
     path = ptekit.export(mlp(), (4 * torch.randn(1, 16),), precision="int8", data=data).save(tmp_path)
-    assert ptekit.check(path).passed
-    for case in range(len(write_inputs(path, tmp_path)) - 1):
-        (tmp_path / f"output_{case}_0.raw").write_bytes(bytes(mlp()(data[0]).nbytes))
-    with pytest.raises(ptekit.CheckError, match="against what the file gave at export"):
-        ptekit.check(path, outputs=tmp_path)
+    assert ptekit.check(path).outputs[0].sqnr_db < 6
+    inputs = [torch.from_file(str(x), size=16).reshape(1, 16) for x in write_inputs(path, tmp_path)[:-1]]
+    outputs = torch.stack([*map(ptekit.load(path), inputs)])
+
+    def check(on_device):
+        for case, output in enumerate(on_device):
+            output.numpy().tofile(tmp_path / f"output_{case}_0.raw")
+        return ptekit.check(path, outputs=tmp_path)
+
+    step = (outputs.max() - outputs.min()) / 255
+    assert check(outputs + step * torch.randint(-1, 2, outputs.shape)).passed
+    for gain in (0, 0.5, 0.8):
+        with pytest.raises(ptekit.CheckError, match="against what the file gave at export"):
+            check(gain * outputs)
 
 
 def test_a_record_that_another_export_left_is_not_used(uneven, small, tmp_path):

@@ -25,6 +25,6 @@ def test_only_upstream_imports_a_private_module():
     }
 
 
-def test_run_does_not_import_the_tracer():
-    code = "import sys, ptekit.cli.run; sys.exit('ptekit.capture' in sys.modules)"
+def test_run_and_check_do_not_import_the_tracer():
+    code = "import sys, ptekit.cli.run, ptekit.recheck; sys.exit('ptekit.capture' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

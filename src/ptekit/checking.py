@@ -10,9 +10,9 @@ from ptekit.data import Dataset
 from ptekit.evidence import Evidence
 from ptekit.making import Made, Maker
 from ptekit.report import CheckReport
-from ptekit.verify import Verdict, verify
 from ptekit.verify.gates import Criteria
 from ptekit.verify.rehearsal import Rehearsal, rehearse
+from ptekit.verify.verdict import Verdict, verify
 from ptekit.verify.writing import WritingCheck
 
 

@@ -12,7 +12,7 @@ from ptekit.models import language_of
 from ptekit.nodes import is_layer, operator_name, work
 from ptekit.precision import Precision
 from ptekit.targets.base import Target
-from ptekit.verify import Verdict
+from ptekit.verify.verdict import Verdict
 
 
 def candidates(target: Target, methods: Mapping[str, Captured], *, has_data: bool) -> Sequence[Precision]:

@@ -32,9 +32,9 @@ from ptekit.rewrites import rewrite
 from ptekit.selection import Operations
 from ptekit.targets.base import Target
 from ptekit.targets.flow import LowerOptions
-from ptekit.verify import Verdict, require_pass
-from ptekit.verify.gates import Criteria
-from ptekit.verify.golden import pack_golden
+from ptekit.verify.gates import Criteria, require_pass
+from ptekit.verify.recording import pack_golden
+from ptekit.verify.verdict import Verdict
 
 if TYPE_CHECKING:
     from executorch.exir.backend.compile_spec_schema import CompileSpec

@@ -4,30 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ptekit.capture import Captured, capture_all
-from ptekit.data import DataSource, open_all, require_readable
+from ptekit.data import DataSource, require_readable
 from ptekit.errors import PtekitError, UsageError
 from ptekit.files import PathLike, as_path, read_bytes
 from ptekit.isolation import undisturbed_process
-from ptekit.models import ModelSource, load_methods
-from ptekit.models.model import Model
-from ptekit.models.shapes import with_shapes
 from ptekit.precision import Precision
 from ptekit.program import GOLDEN_SUFFIX, companion_path
 from ptekit.progress import Progress
-from ptekit.quantize.corpus import Corpus
 from ptekit.report import CheckReport
-from ptekit.runtime.loaded import LoadedProgram, load
-from ptekit.runtime.method import LoadedMethod
-from ptekit.tensors import tensors_in
-from ptekit.verify import device, require_pass, verify
-from ptekit.verify.gates import Criteria
-from ptekit.verify.golden import Golden, check_golden, read_golden
-from ptekit.verify.subject import Subject
-from ptekit.verify.writing import WritingCheck
+from ptekit.runtime.loaded import load
+from ptekit.verify import device
+from ptekit.verify.gates import Criteria, require_pass
+from ptekit.verify.golden import Golden, read_golden
+from ptekit.verify.replay import check_golden
 from ptekit.warm_up import start_runtime
+
+if TYPE_CHECKING:
+    from ptekit.models import ModelSource
 
 
 def check(
@@ -72,17 +67,14 @@ def check(
         with progress.stage("Load"):
             program = load(file)
             if model is not None:
-                captured = capture_all(_sources_like(program, model, args, kwargs, weights))
-                subjects = [_subject(program.method(name), own, precision) for name, own in captured.items()]
+                from ptekit.verify import later  # Golden cases need none of the tracer, which takes seconds to import.
+
+                subjects = later.subjects_of(program, model, args, kwargs, weights, precision)
         with progress.stage("Check"):
             if model is None:
                 report = check_golden(program, _golden(file, program.binary.pte), min_sqnr)
             else:
-                datasets = open_all(data, captured, check_samples, text_columns, label_column)
-                if corpus := Corpus.of(captured, datasets):
-                    report = WritingCheck(corpus, criteria, subjects[0].target, progress)(subjects).report
-                else:
-                    report = verify(subjects, datasets, criteria, progress).report
+                report = later.check_against_model(subjects, data, text_columns, label_column, criteria, progress)
             require_pass(report, f"{file} failed its check.")
     return report
 
@@ -101,26 +93,3 @@ def _golden(file: PathLike, pte: bytes) -> Golden:
     if not path.exists():
         raise PtekitError(f"there are no golden cases at {path}. Copy them there, or pass --model.")
     return read_golden(read_bytes(path), pte, str(path))
-
-
-def _sources_like(
-    program: LoadedProgram, model: ModelSource, args: Any, kwargs: dict[str, Any] | None, weights: PathLike | None
-) -> dict[str, Model]:
-    context, dynamic = map(program.constant_number, ("get_max_context_len", "enable_dynamic_shape"))
-    if context and args is None and kwargs is None:
-        return load_methods(model, weights=weights, dynamic=bool(dynamic), generates=True, context=context)
-    sources = load_methods(model, args, kwargs, weights=weights)
-    return {name: _shaped_like(program.method(name), source) for name, source in sources.items()}
-
-
-def _subject(method: LoadedMethod, captured: Captured, precision: str | Precision | None) -> Subject:
-    own = method.metadata.plan.precision if method.metadata else method.target.most_exact
-    gate = Precision.parse(precision or captured.precision or own)
-    return Subject(method.binary, method.name, method.target, gate, captured, None, method.integer_io)
-
-
-def _shaped_like(program: LoadedMethod, model: Model) -> Model:
-    own = tensors_in((model.args, model.kwargs))
-    if own and len(own) != len(program.inputs):
-        raise PtekitError(f"{model.name} takes {len(own)} tensors, and the file {len(program.inputs)}. Check --model.")
-    return with_shapes(model, [spec.model_copy(update={"name": ""}) for spec in program.inputs])

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import platformdirs
 
+from ptekit.cache.freshness import eager_still_gives
 from ptekit.capture import Captured
 from ptekit.errors import PtekitError
-from ptekit.program import GOLDEN_SUFFIX, Program
+from ptekit.program import Program
 from ptekit.report import Report
-from ptekit.verify.golden import eager_still_gives
 
 FOLDER_VARIABLE, SIZE_VARIABLE = "PTEKIT_CACHE", "PTEKIT_CACHE_GB"
 _DEFAULT_GB = 5
@@ -48,8 +48,7 @@ class Cache:
     def program(self, key: str, methods: Mapping[str, Captured]) -> Program | None:
         """Give the program that was stored under the key, if its check still speaks of this model."""
         program = self._load(key)
-        golden = program and program.companions.get(GOLDEN_SUFFIX)
-        return None if golden and not eager_still_gives(golden, methods) else program
+        return program if program and eager_still_gives(program, methods) else None
 
     def _load(self, key: str) -> Program | None:
         """A zip file has a checksum for each member, so damage shows."""

@@ -16,7 +16,7 @@ from ptekit.plan import Plan, Remedy
 from ptekit.repair.probing import Prober
 from ptekit.tensors import tensors_in
 from ptekit.upstream.torch_internals import depends_on_values
-from ptekit.verify import Verdict
+from ptekit.verify.verdict import Verdict
 
 MOST_REPAIRS = 8
 _DESCRIPTIONS: dict[Remedy, str] = {

@@ -16,8 +16,8 @@ from ptekit.repair.divergence import Divergence
 from ptekit.repair.objective import Objective
 from ptekit.repair.widening import Widener
 from ptekit.report import CheckReport
-from ptekit.verify import Verdict
 from ptekit.verify.accuracy import FEW_SAMPLES
+from ptekit.verify.verdict import Verdict
 
 MOST_RETRIES = 2
 

@@ -20,7 +20,8 @@ from ptekit.integer_io import IntegerIo
 from ptekit.report import CheckReport
 from ptekit.tensors import raw_bytes
 from ptekit.verify.compare import Trial
-from ptekit.verify.golden import Golden, Index, judge_golden
+from ptekit.verify.golden import Golden, Index
+from ptekit.verify.replay import judge_golden
 
 INPUT_LIST = "input_list.txt"
 # As the runners for Qualcomm and MediaTek name them, and executor_runner with --output_file output_CASE.

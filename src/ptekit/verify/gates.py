@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from ptekit.errors import UsageError
+from ptekit.errors import CheckError, UsageError
 from ptekit.precision import Precision
+from ptekit.report import CheckReport
 from ptekit.targets.base import Target
 from ptekit.verify.compare import Gate
 
@@ -24,6 +25,7 @@ TINY = 1e-5
 """Outputs below this may be nothing but rounding."""
 _QUANTIZED_DB = 20.0
 _GOLDEN_QUANTIZED_DB = 40.0
+_MOST_FAILURES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -84,3 +86,8 @@ def simulation_gate(target: Target) -> Gate:
 def golden_gate(min_db: float) -> Gate:
     """The yardstick is the error that was accepted at export."""
     return Gate(min_db=min_db, margin_db=6.0, channel_margin_db=12.0)
+
+
+def require_pass(report: CheckReport, outcome: str) -> None:
+    if report.failures:
+        raise CheckError("\n  ".join([outcome, *report.failures[:_MOST_FAILURES_SHOWN]]), report)

@@ -16,7 +16,7 @@ from ptekit.runtime.session import Session
 from ptekit.tensors import Tensors, fresh_copies
 from ptekit.verify.compare import Gate, Trial, faults, mismatch
 from ptekit.verify.gates import Criteria
-from ptekit.verify.golden import Record
+from ptekit.verify.recording import Record
 from ptekit.verify.subject import Subject
 
 _ROUNDS = 6

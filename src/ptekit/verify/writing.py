@@ -30,14 +30,14 @@ from ptekit.report import Accuracy, CheckReport, OutputError
 from ptekit.runtime.session import Session
 from ptekit.targets.base import Target
 from ptekit.tensors import Tensors
-from ptekit.verify import Verdict
 from ptekit.verify.compare import Meter, Trial, faults, mismatch
 from ptekit.verify.gates import Criteria, float_gate, simulation_gate
-from ptekit.verify.golden import Record
 from ptekit.verify.judge import advice, against_the_nearer
+from ptekit.verify.recording import Record
 from ptekit.verify.script import Scene, scenes
 from ptekit.verify.subject import Subject
 from ptekit.verify.text_metrics import Perplexity, WordErrors
+from ptekit.verify.verdict import Verdict
 
 _OUTPUTS = ("logits",)
 _MOST_RECORDINGS = 32
