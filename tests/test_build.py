@@ -33,6 +33,7 @@ def small():
     return torch.nn.Linear(WIDTH, 4), (torch.ones(1, WIDTH),)
 
 def crashes():
+    print("about to crash")
     os.kill(os.getpid(), signal.SIGSEGV)
 """
 
@@ -107,9 +108,10 @@ def test_failures_stop_nothing_and_a_rerun_does_only_what_is_missing(project, cl
         '[[export]]\nmodel = "layer.pt2"\nname = "refused"\nprecision = "int8"\n[[export]]\nmodel = "net.py:crashes"\n'
     )
     (file := project / "ptekit.toml").write_text(good + bad)
-    done = cli("build", file, "--json")
+    done = cli("build", file, "--json", "--verbose")
     entries = {entry["name"]: entry for entry in json.loads(done.stdout)["exports"]}
     assert done.returncode == 1 and [x["status"] for x in entries.values()] == ["built"] * 2 + ["failed"] * 3
+    assert "about to crash" in done.stderr
     for name, cause in {"slow": "time_limit", "refused.int8": "calibrated on data", "crashes": "crashed"}.items():
         assert cause in entries[name]["error"]
     for name, artifact in entries["layer.xnnpack"]["files"].items():
@@ -117,9 +119,13 @@ def test_failures_stop_nothing_and_a_rerun_does_only_what_is_missing(project, cl
     assert ptekit.check(project / "out/layer.portable.pte").passed and (project / "out/layer.xnnpack.html").exists()
 
     file.write_text(good)
+    (other := project / "other.toml").write_text('[[export]]\nmodel = "layer.pt2"\nname = "other"\ntime_limit = 0.001')
+    assert [entry.name for entry in ptekit.build(other).exports] == ["other"]
     assert [line.split()[0] for line in cli("build", file).stdout.splitlines()] == ["kept", "kept"]
     (project / "out/layer.portable.pte").write_bytes(b"damaged")
     assert [entry.status for entry in ptekit.build(file).exports] == ["kept", "built"]
+    listed = json.loads((project / "out/ptekit-manifest.json").read_text())["exports"]
+    assert [entry["build_file"] for entry in listed] == ["../other.toml", "../ptekit.toml", "../ptekit.toml"]
 
 
 def test_a_changed_input_changes_the_stamp(project):

@@ -37,6 +37,15 @@ def by_batch():
     return {1: captured(mlp(), torch.randn(1, 16)), 3: captured(mlp(), torch.randn(3, 16)), "dynamic": dynamic}
 
 
+def test_arrays_of_one_rank_are_columns_unless_each_could_be_a_batch(by_batch):
+    numbers = torch.arange(6)[:, None]
+    rows, labelled = numbers.expand(6, 16).float(), [(number, number) for number in range(6)]
+    assert rows_and_labels(open_data((rows, numbers), by_batch[1])) == labelled
+    pair = captured(Function(torch.add), rows[:1], rows[:1] + 1)
+    assert sorted(float(x.inputs[1].mean()) for x in open_data((rows, rows + 10), pair)) == [*range(10, 16)]
+    assert len(list(open_data((rows, rows + 10), by_batch[1]))) == 12
+
+
 @given(count=st.integers(1, 20), loader_batch=st.integers(1, 9) | st.none(), batch=st.sampled_from([1, 3, "dynamic"]))
 def test_any_loader_batch_feeds_any_program_batch(by_batch, count, loader_batch, batch):
     numbers = torch.arange(count)

@@ -71,6 +71,18 @@ def test_inspect_reads_a_foreign_file_with_no_torch(tmp_path):
     assert [x["dtype"] for x in about["methods"][0]["inputs"]] == ["float32", "int"]
 
 
+def test_a_foreign_file_that_takes_numbers_is_run_and_profiled(tmp_path):
+    from executorch.exir import to_edge
+
+    module = Function(lambda x, n, y, gain, is_on: x * n + y * gain if is_on else x)
+    args = torch.randn(2, 3), 3, torch.randn(3), 0.1, True
+    (path := tmp_path / "other.pte").write_bytes(to_edge(torch.export.export(module, args)).to_executorch().buffer)
+    torch.testing.assert_close(ptekit.load(path)(*args), module(*args))
+    assert {"aten::mul", "aten::add"} <= {x.name for x in ptekit.profile(path).by_operator}
+    with pytest.raises(ptekit.PtekitError):  # The number was built in.
+        ptekit.load(path)(args[0], 4, *args[2:])
+
+
 @pytest.fixture(scope="module")
 def small():
     pte = ptekit.export(mlp(), (torch.ones(1, 16),), check=False).buffer

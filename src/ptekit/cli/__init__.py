@@ -116,7 +116,7 @@ def build(
     with Output(as_json=as_json, verbose=verbose) as out:
         out.show("Building")
         manifest = ptekit.build(
-            file, jobs=jobs, ray=ray, on_entry=lambda x: out.finish(f"{x.status} {x.name} ", x.seconds)
+            file, jobs=jobs, ray=ray, verbose=verbose, on_entry=lambda x: out.finish(f"{x.status} {x.name} ", x.seconds)
         )
         out.result(manifest.to_dict(), manifest_rows(manifest))
     raise typer.Exit(1 if manifest.failures else 0)

@@ -126,7 +126,7 @@ def open_data(
         passages = reservoir(text.read(data, language.spec, reader, text_columns), size)
         dataset = Dataset([partial(list, [piece]) for piece in passages], reader)
     elif not isinstance(data, str | os.PathLike):
-        items = [data] if isinstance(data, Tensor | np.ndarray | Mapping) or _are_columns(data) else data
+        items = [data] if isinstance(data, Tensor | np.ndarray | Mapping) or _are_columns(data, reader) else data
         spread = thinned(items, max(size, MOST_SCANNED))
         dataset = _from_stream(items, reader, size) if spread is None else _from_stream(spread, reader, size, None)
     elif data == RANDOM:
@@ -144,11 +144,16 @@ def open_data(
     return dataset
 
 
-def _are_columns(data: Any) -> bool:
+def _are_columns(data: Any, reader: SampleReader) -> bool:
     """Tell `(X, y)`, which is one batch, from a tuple of batches."""
     if not (isinstance(data, tuple) and all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in data)):
         return False
-    return len({len(x) for x in data}) == 1 < len({x.ndim for x in data})
+    if len({len(x) for x in data}) != 1:
+        return False
+    # No array alone is a sample for two arguments, and one number a row is no batch for a model that takes more.
+    taken = reader.signature.inputs[0].shape
+    ends_in_labels = data[-1].shape[1:] == (1,) != data[0].shape[1:] and len(taken) == 2 and taken[1] != 1
+    return len({x.ndim for x in data}) > 1 or len(reader.model.args) > 1 or ends_in_labels
 
 
 def _from_stream(

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Callable
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -43,6 +45,8 @@ class Entry(Schema):
     """Of the worst output."""
     seconds: float = 0.0
     stamp: str | None = None
+    build_file: str = ""
+    """From the output folder, which several may share."""
 
 
 class Manifest(Schema):
@@ -59,12 +63,14 @@ def build(
     *,
     jobs: int | None = None,
     ray: str | None = None,
+    verbose: bool = False,
     on_entry: Callable[[Entry], object] = lambda entry: None,
 ) -> Manifest:
     """A failed export raises nothing: see the manifest's `failures`."""
     if jobs is not None and (jobs < 1 or ray):
         raise UsageError("--jobs is a number from 1 up, for a build on this machine. Ray counts its own cores.")
-    folder, orders = read_orders(Path(file).expanduser())
+    folder, orders = read_orders(path := Path(file).expanduser())
+    own_file = os.path.relpath(path.resolve(), folder.resolve())
     require_writable(folder / MANIFEST)
     stamps, earlier = Stamps(), _earlier(folder)
     wanted = {order.stem: stamps.of(order) for order in orders}
@@ -76,12 +82,18 @@ def build(
 
     def save() -> Manifest:
         """After each export, so that a build which is killed has lost only those in hand."""
-        manifest = Manifest(exports=tuple(entries[name] for name in wanted if name in entries))
-        write_together({folder / MANIFEST: manifest.to_json().encode()})
-        return manifest
+        ours = [entries[name].model_copy(update={"build_file": own_file}) for name in wanted if name in entries]
+        others = [
+            x
+            for x in _earlier(folder).values()
+            if x.name not in wanted and x.build_file != own_file and os.path.isfile(folder / x.build_file)
+        ]
+        write_together({folder / MANIFEST: Manifest(exports=(*others, *ours)).to_json().encode()})
+        return Manifest(exports=tuple(ours))
 
     if due := [order for order in orders if order.stem not in entries]:
-        with closing(fill_on_ray(due, stamps.memory, ray) if ray else fill_here(due, stamps.memory, jobs)) as outcomes:
+        fill = partial(fill_on_ray, address=ray) if ray else partial(fill_here, jobs=jobs)
+        with closing(fill(due, stamps.memory, verbose=verbose)) as outcomes:
             for order, outcome in outcomes:
                 entries[order.stem] = entry = _saved(order, outcome, wanted[order.stem], folder)
                 save()

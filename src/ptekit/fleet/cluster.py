@@ -31,7 +31,7 @@ class _Parcel:
 
 
 def fill_on_ray(
-    orders: Sequence[Order], memory: Callable[[Order], int], address: str
+    orders: Sequence[Order], memory: Callable[[Order], int], address: str, verbose: bool
 ) -> Generator[tuple[Order, Outcome], None, None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     with explained("Ray is not installed", "Run: pip install ray (the extra 'ray')."):
@@ -39,7 +39,7 @@ def fill_on_ray(
     is_ours = not ray.is_initialized()
     with explained(f"cannot reach a Ray cluster at {address}", "Give its head's HOST:PORT."):
         if is_ours:
-            ray.init(address, log_to_driver=False, configure_logging=False)
+            ray.init(address, log_to_driver=verbose, configure_logging=False)
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         task, parcel = ray.remote(_fill_there), cache(lambda *own: ray.put(_packed(*own)))
@@ -52,7 +52,9 @@ def fill_on_ray(
                 yield order, Outcome(error=str(error))
                 continue
             needs = _needs(order, memory(order), nodes)
-            pending[task.options(**needs, max_retries=_RETRIES).remote(order, source_digest(), **parcels)] = order
+            pending[task.options(**needs, max_retries=_RETRIES).remote(order, source_digest(), verbose, **parcels)] = (
+                order
+            )
         while pending:
             (done,), _ = ray.wait(list(pending))
             try:
@@ -85,7 +87,7 @@ def _packed(path: Path, with_neighbours: bool) -> _Parcel:
     return _Parcel(path.name, contents, digest.hexdigest())
 
 
-def _fill_there(order: Order, digest: str, **parcels: _Parcel) -> Outcome:
+def _fill_there(order: Order, digest: str, verbose: bool, **parcels: _Parcel) -> Outcome:
     """Ray reuses its processes, and with them the host and what it keeps."""
     if digest != source_digest():
         return Outcome(error="a node has another ptekit than this machine. Install the same on all.")
@@ -94,7 +96,8 @@ def _fill_there(order: Order, digest: str, **parcels: _Parcel) -> Outcome:
         for name, content in {} if (folder := Path(scratch.name, own.digest)).exists() else own.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content)
-    return host.fill(order.with_inputs({key: Path(scratch.name, x.digest, x.name) for key, x in parcels.items()}))
+    unpacked = {key: Path(scratch.name, x.digest, x.name) for key, x in parcels.items()}
+    return host.fill(order.with_inputs(unpacked), verbose)
 
 
 @cache

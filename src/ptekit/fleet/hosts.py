@@ -40,12 +40,12 @@ class Host:
         self._environment = {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "PASSIVE"}
         self._worker: Worker | None = None
 
-    def fill(self, order: Order) -> Outcome:
+    def fill(self, order: Order, verbose: bool) -> Outcome:
         if self._worker is None or not self._worker.is_usable:
             self._worker = Worker(environment=self._environment)
-        start = time.perf_counter()
+        self._worker.verbose, start = verbose, time.perf_counter()
         try:
-            return self._worker.call("the export", _fill, order, limit=(order.time_limit, "time_limit"))
+            return self._worker.call("the export", _fill, order, verbose, limit=(order.time_limit, "time_limit"))
         except WorkerError as error:
             self.stop()  # It may be in any state.
             return Outcome(error=str(error), seconds=time.perf_counter() - start, was_killed=error.was_killed)
@@ -59,7 +59,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _fill(order: Order) -> Outcome:
+def _fill(order: Order, verbose: bool) -> Outcome:
     from ptekit.preflight import settle
     from ptekit.warm_up import start_compiler
 
@@ -71,10 +71,15 @@ def _fill(order: Order) -> Outcome:
         own = settle(
             order.target, order.precision, options.plan, sdk_python=options.sdk_python, dry_run=options.dry_run
         )
-        start_compiler(own[0], verbose=False)
+        start_compiler(own[0], verbose=verbose)
         with reusing(_kept.setdefault(key, {})):
             program = ptekit.export(
-                order.model, target=order.target, precision=order.precision, detail=order.report, **dict(options)
+                order.model,
+                target=order.target,
+                precision=order.precision,
+                detail=order.report,
+                verbose=verbose,
+                **dict(options),
             )
     except PtekitError as error:
         return Outcome(error=str(error), seconds=time.perf_counter() - start)

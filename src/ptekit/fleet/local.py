@@ -12,20 +12,20 @@ from ptekit.fleet.orders import Order
 
 
 def fill_here(
-    orders: Sequence[Order], memory: Callable[[Order], int], jobs: int | None
+    orders: Sequence[Order], memory: Callable[[Order], int], jobs: int | None, verbose: bool
 ) -> Generator[tuple[Order, Outcome], None, None]:
     """An idle host keeps its last model, so the count of hosts allows for the largest in each."""
     room = max(psutil.virtual_memory().available // max(map(memory, orders)), 1)
     count, killed = min(jobs or min(cores(), room), len(orders)), []
-    for order, outcome in _fill(orders, count):
+    for order, outcome in _fill(orders, count, verbose):
         if outcome.was_killed and count > 1:
             killed.append(order)
         else:
             yield order, outcome
-    yield from _fill(killed, 1)
+    yield from _fill(killed, 1, verbose)
 
 
-def _fill(orders: Sequence[Order], count: int) -> Generator[tuple[Order, Outcome], None, None]:
+def _fill(orders: Sequence[Order], count: int, verbose: bool) -> Generator[tuple[Order, Outcome], None, None]:
     hosts, waiting = [Host(max(cores() // count, 1)) for _ in range(count)], list(orders)
     holding: dict[Host, Hashable] = {}
     running: dict[Future[Outcome], tuple[Host, Order]] = {}
@@ -35,7 +35,7 @@ def _fill(orders: Sequence[Order], count: int) -> Generator[tuple[Order, Outcome
         order = min(waiting, key=lambda x: (source_key(x) != holding.get(host), source_key(x) in holding.values()))
         waiting.remove(order)
         holding[host] = source_key(order)
-        running[threads.submit(host.fill, order)] = host, order
+        running[threads.submit(host.fill, order, verbose)] = host, order
 
     with ThreadPoolExecutor(count) as threads:
         try:

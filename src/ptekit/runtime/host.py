@@ -7,7 +7,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ import torch
 
 from ptekit.binary import FORWARD, Binary
 from ptekit.errors import PtekitError
+from ptekit.formats.flatbuffer import reading
+from ptekit.formats.pte import read_methods
 from ptekit.integer_io import METHOD_PATTERN, IntegerIo
 from ptekit.report import Latency
 from ptekit.runtime import latest
@@ -27,6 +29,7 @@ from ptekit.upstream.runtime import stock_runtime, thread_count
 _TIMING_SECONDS = 0.15
 _MOST_TIMED_RUNS = 30
 _TRACING_SECONDS, _MOST_TRACED_RUNS = 1.0, 10
+_NUMBER_TYPES = {"int": "int64", "float": "float64", "bool": "bool"}
 
 _programs: dict[int, Mapping[str, Forward]] = {}
 
@@ -36,7 +39,25 @@ def open_program(handle: int, target: Target, binary: Binary, methods: Sequence[
     if not target.evidence().is_of_the_file:
         raise PtekitError("what went into the vendor's compiler is no longer at hand. Export again.")
     first, *others = methods
-    _programs[handle] = target.open_together(binary, methods) if others else {first: target.open(binary, first)}
+    opened = target.open_together(binary, methods) if others else {first: target.open(binary, first)}
+    _programs[handle] = {name: _taking_tensors(forward, binary.pte, name) for name, forward in opened.items()}
+
+
+def _taking_tensors(forward: Forward, pte: bytes, method: str) -> Forward:
+    """A plain number, which another exporter's method may take, travels as a tensor of no dimensions."""
+    if not (numbers := number_inputs(pte, method)):
+        return forward
+    call: Callable[[list[Any]], Any] = forward
+    return lambda inputs: call([x.item() if index in numbers else x for index, x in enumerate(inputs)])
+
+
+def number_inputs(pte: bytes, method: str) -> dict[int, Any]:
+    """Give the values that they were exported with, by position."""
+    with reading("the program"):
+        inputs = next(x for x in read_methods(pte, "the program") if x.name == method).inputs
+    if any(x.shape is None and x.dtype not in _NUMBER_TYPES for x in inputs):
+        raise PtekitError(f"{method} takes something other than tensors and numbers. Export it without that argument.")
+    return {index: x.constant for index, x in enumerate(inputs) if x.shape is None}
 
 
 def open_latest(handle: int, target: Target, ticket: str, methods: Sequence[str]) -> bool:
@@ -80,9 +101,10 @@ def kernel_names() -> frozenset[str]:
 def trace(pte: bytes, name: str, inputs: bytes) -> bytes:
     """Give the ETDump of a few calls."""
     program = stock_runtime().load_program(pte, enable_etdump=True, debug_buffer_size=0)
-    method, deadline = program.load_method(name), time.perf_counter() + _TRACING_SECONDS
+    forward = _taking_tensors(program.load_method(name).execute, pte, name)
+    deadline = time.perf_counter() + _TRACING_SECONDS
     for call in range(_MOST_TRACED_RUNS):
-        method.execute(unpack(inputs))
+        forward(unpack(inputs))
         if call and time.perf_counter() > deadline:
             break
     with tempfile.TemporaryDirectory() as folder:
@@ -100,8 +122,10 @@ def describe(
         for name in names
     ]
     forward = program.metadata(method)
-    tensors = [forward.input_tensor_meta(index) for index in range(forward.num_inputs())]
-    inputs = (TensorSpec(name=f"input{i}", dtype=x.dtype_name(), shape=x.sizes()) for i, x in enumerate(tensors))
+    forms = {index: (_NUMBER_TYPES[type(x).__name__], ()) for index, x in number_inputs(pte, method).items()}
+    tensors = {index: forward.input_tensor_meta(index) for index in range(forward.num_inputs()) if index not in forms}
+    forms |= {index: (x.dtype_name(), x.sizes()) for index, x in tensors.items()}
+    inputs = (TensorSpec(name=f"input{i}", dtype=dtype, shape=shape) for i, (dtype, shape) in sorted(forms.items()))
     numbers: dict[str, Any] = {
         name: program.load_method(name).execute([])[0]
         for name in program.method_names

@@ -29,6 +29,7 @@ class LoadedMethod:
         (description, self._example), largest_inputs, self.integer_io = shared_worker().call(
             f"reading {origin}", host.describe, binary.pte, name, constant_names(name)
         )
+        self._numbers = host.number_inputs(binary.pte, name)
         self.metadata = metadata.read(description, origin)
         as_floats = _retyped(largest_inputs, dict.fromkeys(self.integer_io.inputs, "float32"))
         self.inputs: Sequence[TensorSpec] = self.metadata.signature.inputs if self.metadata else as_floats
@@ -56,7 +57,12 @@ class LoadedMethod:
             return self.metadata.signature.model_copy(update={"inputs": specs or self.inputs}).bind(args, kwargs)
         if kwargs:
             raise PtekitError("this file does not hold its inputs' names. Pass the tensors by position, in order.")
-        return self.conform(_arrays_in(args), specs)
+        # Through NumPy, a float keeps all its digits.
+        values = [
+            np.asarray(leaf) if isinstance(leaf, int | float) and self._numbers else leaf
+            for _, leaf in named_leaves(args)
+        ]
+        return self.conform(_arrays_in(values), specs)
 
     def conform(self, values: Sequence[Any], specs: Sequence[TensorSpec] = ()) -> Tensors:
         """Check and convert a flat list of tensors or arrays."""
@@ -89,7 +95,8 @@ class LoadedMethod:
         )
         if self.metadata and self.metadata.preprocess:
             return self.metadata.preprocess.invent(rng, shapes[0])
-        return tuple(stand_in(rng, shape, spec.torch_dtype) for spec, shape in zip(self.inputs, shapes, strict=True))
+        made_up = (stand_in(rng, shape, spec.torch_dtype) for spec, shape in zip(self.inputs, shapes, strict=True))
+        return tuple(x.new_tensor(self._numbers[i]) if i in self._numbers else x for i, x in enumerate(made_up))
 
     @cached_property
     def _session(self) -> Session:
