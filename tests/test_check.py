@@ -83,6 +83,13 @@ def test_half_precision_that_overflows_is_refused():
         ptekit.export(model, (torch.randn(2, 4) * 1e6,), precision="fp16")
 
 
+def test_a_later_check_of_a_calibrated_file_on_made_up_inputs_asks_for_data(tmp_path):
+    module, example = mlp(), (9 * torch.randn(1, 16),)
+    path = ptekit.export(module, example, precision="int8", data=list(torch.rand(16, 1, 16))).save(tmp_path)
+    with pytest.raises(ptekit.CheckError, match="Pass --data"):
+        ptekit.check(path, module, example)
+
+
 def test_no_check_says_not_run():
     program = ptekit.export(mlp(), (torch.randn(1, 16),), target=Faulty(fault="zeros"), check=False)
     assert program.report.evidence == "not run"

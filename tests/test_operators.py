@@ -112,6 +112,23 @@ def test_running_products_and_remainders(x, dim, divisor):
     assert_replaced(all_of_them, x, x.long(), gone="cumprod cummax logcumsumexp remainder searchsorted")
 
 
+def test_large_integers_keep_every_digit_on_the_stock_runtime():
+    def everything(x, y):
+        rests = x % 1000, x % y, x % (2**61 - 1), x[0] % -97, torch.remainder(2**53 + 1, y), x.fmod(-7), x.fmod(y)
+        quotients = x.div(7, rounding_mode="trunc"), x.div(y, rounding_mode="trunc"), x.int() % -97, x.byte() % 7
+        powers = y**7, x.square(), y ** (y % 40), 3 ** (y % 40), y.sign() ** y, y.int() ** 5
+        sums = x.sum(0), x.reshape(2, -1).sum(-2, True), x.int().sum(0, dtype=torch.int32), (y.double() + 2**40).sum(0)
+        return *rests, *quotients, *powers, *sums, x.floor(), x.ceil(), x.trunc()
+
+    program = ptekit.export(Function(everything), (torch.arange(64), torch.arange(1, 65)))
+    for bits in (4, 30, 63):
+        x, y = (
+            torch.randint(-(2**bits), 2**bits - 1, (64,)),
+            torch.randint(1, 999, (64,)) * torch.randn(64).sign().long(),
+        )
+        torch.testing.assert_close(on_stock_runtime(program, x, y), list(everything(x, y)), atol=0, rtol=0)
+
+
 @given(bounds=st.lists(st.sampled_from([(0, 6), (0, None), (-1, 1), (None, 2), (-5, 0.5)]), min_size=2, max_size=3))
 @quick
 def test_a_clamp_of_a_clamp_is_one(bounds):

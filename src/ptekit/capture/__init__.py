@@ -27,6 +27,7 @@ from ptekit.rewrites.sizes import dynamic_squeezes
 from ptekit.signature import Signature, TensorSpec, baked_text
 from ptekit.tensors import dtype_name, fresh_copies, tensors_in
 from ptekit.upstream.guards import Guards
+from ptekit.upstream.torch_internals import depends_on_values
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,11 @@ class Captured:
         if self.assertions:
             notes.append(f"The file does not test its values as the model does at {self.assertions[0]}")
         return tuple(notes)
+
+    @property
+    def has_varying_rows(self) -> bool:
+        """Whether values decide an output's size, as a detector's scores do."""
+        return any(depends_on_values(size) for x in self.graph.output_values() for size in x.shape)
 
     def suspicions(self) -> list[str]:
         """Name what the model does that a graph cannot, for when the check has failed."""

@@ -92,7 +92,7 @@ class Tracer:
 
     def _with_the_change(self, error: PtekitError, watch: Watch) -> PtekitError:
         """Say what would make the model exportable, for the two most common reasons that it is not."""
-        if "specialized" in str(error):
+        if "specialized" in str(error) and "data-dependent" not in str(error):
             place = f", at {watch.fixed_at[0]}" if watch.fixed_at else "."
             return PtekitError(
                 f"the model turns a dynamic size into a constant{place}\n"

@@ -133,8 +133,10 @@ def open_data(
         made_up = [partial(_random_piece, captured, seed) for seed in range(_RANDOM_SAMPLES)]
         dataset = Dataset(made_up, reader, is_random=True)
     elif Path(data).suffix.lower() == ".npz":
-        rows = npz.read(Path(data).expanduser(), captured.signature, max(size, MOST_SCANNED))
+        rows = npz.read(Path(data).expanduser(), captured.signature, max(size, MOST_SCANNED), reader.notes)
         dataset = _from_stream(rows, reader, size, None)
+    elif Path(data).suffix.lower() == ".npy":
+        dataset = _from_stream(npz.read_rows(Path(data).expanduser(), max(size, MOST_SCANNED)), reader, size, None)
     else:
         path = Path(data).expanduser()
         entries = folder.read(path, reader) if path.is_dir() else table.read(path, reader, text_columns, label_column)
@@ -146,7 +148,11 @@ def open_data(
 
 def _are_columns(data: Any, reader: SampleReader) -> bool:
     """Tell `(X, y)`, which is one batch, from a tuple of batches."""
-    if not (isinstance(data, tuple) and all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in data)):
+    if not isinstance(data, tuple | list) or not 1 < len(data) <= len(reader.model.arguments()) + 1:
+        return False
+    is_list_of_labels = isinstance(data[-1], list) and all(isinstance(x, int | float | str) for x in data[-1])
+    data = (*data[:-1], np.array(data[-1])) if is_list_of_labels else data
+    if not all(isinstance(x, Tensor | np.ndarray) and x.ndim for x in data):
         return False
     if len({len(x) for x in data}) != 1:
         return False

@@ -15,7 +15,10 @@ from ptekit.files import files_under
 from ptekit.preprocess import ProcessorRecipe, Recipe
 from ptekit.preprocess.media import SUFFIXES
 
-_SPLITS = {"train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"}
+_SPLITS = {
+    *("train", "training", "val", "valid", "validation", "dev", "eval", "test", "testing"),
+    *("calib", "calibration", "tune", "holdout", "batch", "shard", "fold", "chunk"),
+}
 
 
 def read(root: Path, reader: SampleReader) -> Iterator[tuple[Path, Any, str]]:
@@ -60,8 +63,13 @@ def _label_folders(paths: list[tuple[str, ...]], classes: Classes | None) -> lis
         return levels[0]
     named = (level for level in levels if classes.have_names(set(level)))
     # An archive often unpacks into one folder more.
-    several = (level for level in levels if len(set(level)) > 1 and not all(map(_is_split, set(level))))
-    return next(named, None) or next(several, levels[0] if len(set(levels[0])) == 1 else levels[-1])
+    several = [level for level in levels if len(set(level)) > 1 and not all(map(_is_split, set(level)))]
+    ranked = sorted(several, key=lambda level: 2 * sum(map(_mentions_a_split, set(level))) > len(set(level)))
+    return next(named, None) or next(iter(ranked), levels[0] if len(set(levels[0])) == 1 else levels[-1])
+
+
+def _mentions_a_split(name: str) -> bool:
+    return not _SPLITS.isdisjoint(re.split(r"[\W\d_]", name.lower()))
 
 
 def _is_split(name: str) -> bool:
@@ -78,8 +86,9 @@ def _labels(folders: set[str], root: Path, reader: SampleReader) -> dict[str, An
         labels = reader.classes.index_folders(folders - {""})
     except PtekitError as error:
         raise PtekitError(f"a sub-folder of {root} is misnamed, so rename or move it: {error}") from error
-    if labels and reader.classes.names and not reader.classes.are_named_by(labels):
-        reader.notes.append("The sub-folders were matched to the classes by sorted order, and not by name.")
+    if labels and not reader.classes.are_named_by(labels):
+        first = ", ".join(sorted(labels)[:3]) + " and so on" * (len(labels) > 3)
+        reader.notes.append(f"The sub-folders {first} were matched to the classes by sorted order, and not by name.")
     if not labels:
         reader.notes.append("The sub-folders are not named after the model's classes, so they were not used as labels.")
     return labels

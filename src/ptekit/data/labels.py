@@ -29,6 +29,8 @@ class Classes:
         if model.metric or model.multi_label or not scores.is_floating_point() or scores.ndim not in (1, 2):
             return None
         count = scores.shape[-1]
+        if captured.has_varying_rows:
+            return None
         if not isinstance(count, int) or count < 2 or (scores.ndim == 1 and model.labels is None):
             return None
         return cls(count, tuple(model.labels) if model.labels and len(model.labels) == count else ())

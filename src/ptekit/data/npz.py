@@ -21,10 +21,13 @@ from ptekit.signature import Signature, TensorSpec
 _LESS = "Save fewer samples, along the first axis."
 
 
-def read(path: Path, signature: Signature, most: int) -> Iterator[dict[str, Any]]:
+def read(path: Path, signature: Signature, most: int, notes: list[str]) -> Iterator[dict[str, Any]]:
     with explained(f"cannot read {path}", "Save it with numpy.savez."), ExitStack() as stack:
         archive = stack.enter_context(zipfile.ZipFile(path))
-        members = match_arrays(path, [name.removesuffix(".npy") for name in archive.namelist()], signature.inputs)
+        arrays = [name.removesuffix(".npy") for name in archive.namelist()]
+        members = match_arrays(path, arrays, signature.inputs)
+        if "label" not in members and len(members) < len(arrays):
+            notes.append(f"No array of {path.name} is named label, so none was used.")
         require_within(sum(x.file_size for x in archive.infolist()), PROGRAM_BYTES, "bytes unpacked", path, _LESS)
         files = {name: stack.enter_context(archive.open(f"{member}.npy")) for name, member in members.items()}
         columns = {name: _rows(path, file, most) for name, file in files.items()}
@@ -33,6 +36,12 @@ def read(path: Path, signature: Signature, most: int) -> Iterator[dict[str, Any]
             raise PtekitError(f"the arrays in {path} differ in their first axis, which counts the samples: {counts}.")
         for row in zip(*(rows for _, rows in columns.values()), strict=True):
             yield dict(zip(columns, row, strict=True))
+
+
+def read_rows(path: Path, most: int) -> Iterator[Any]:
+    """For an .npy, which holds the samples of one input."""
+    with explained(f"cannot read {path}", "Save it with numpy.save."), path.open("rb") as file:
+        yield from _rows(path, file, most)[1]
 
 
 def read_whole(path: Path) -> Any:

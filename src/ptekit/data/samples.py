@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
 from ptekit.data.batching import Piece, split
 from ptekit.data.labels import Classes
@@ -77,6 +78,8 @@ class SampleReader:
         own = self.model.arguments()
         names = list(own)[: len(self.model.args) or None]
         items = list(sample) if isinstance(sample, list | tuple) else [sample]
+        if len(items) == 2 and isinstance(items[0], list | tuple) and isinstance(own[names[0]], Tensor):
+            items = [*items[0], items[1]] if len(items[0]) == len(names) > 1 else items  # As in ((user, item), label).
         is_by_name = bool(items) and isinstance(items[0], Mapping)
         if is_by_name and (not isinstance(own[names[0]], Mapping) or self.signature.inputs[0].name in items[0]):
             given, rest = dict(items[0]), items[1:]

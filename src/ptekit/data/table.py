@@ -27,6 +27,7 @@ _PAIR_NAMES = (
     *(("text", "text_pair"), ("question", "context"), ("question", "sentence"), ("query", "passage")),
     ("question", "passage"),
 )
+_KNOWN_NAMES = {*_TEXT_NAMES, *chain(*_PAIR_NAMES), *LABEL_NAMES}
 _LINES_ABOVE_HEADER = 20
 _ROWS_WITH_KEYS = 10_000  # A JSON row may leave a key out.
 
@@ -46,7 +47,7 @@ def read(
 def _require_table(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise PtekitError(
-            f"cannot read {path} as data. Pass a folder, or a file ending in .npz, {', '.join(SUFFIXES)}."
+            f"cannot read {path} as data. Pass a folder, or a file ending in .npz, .npy, {', '.join(SUFFIXES)}."
         )
 
 
@@ -90,6 +91,13 @@ def rows_of(path: Path, file: Iterator[str], wanted: Sequence[str]) -> Iterator[
             "  Give it a header, or name the column with --text-column."
         )
     position, delimiter, header = found
+    if not wanted and _may_be_data(top, *found):
+        raise PtekitError(
+            f"line {position + 1} of {path} could be its header or a row: {top[position].strip()[:80]!r}.\n"
+            "  Give the table a header, and name the column with --text-column."
+        )
+    if twice := next((x for x in header if header.count(x) > 1 and x in (*wanted, *_KNOWN_NAMES)), None):
+        raise PtekitError(f"{path} has two columns named {twice!r}. Rename or remove one.")
     number = position + 1
     try:
         for count, cells in _cells(chain(top[position + 1 :], file), delimiter, len(header)):
@@ -116,13 +124,32 @@ def _find_header(
     first = next((position for position, line in enumerate(lines) if line.strip()), 0)
     ranked: dict[tuple[int, ...], tuple[int, str, list[str]]] = {}
     for (position, line), delimiter in product(enumerate(lines), "\t,;|"):
-        if len(line) <= csv.field_size_limit():  # With another delimiter, it would be one cell.
-            header = [_plain(cell) for _, cells in _cells([line], delimiter) for cell in cells]
-            known = len({*texts, *LABEL_NAMES} & set(header))
-            is_prose = may_be_prose and known < 2 and (position, delimiter) != (first, "\t")
-            if texts & set(header) and not is_prose:
-                ranked.setdefault((known, -position, len(header)), (position, delimiter, header))
+        header = _names(line, delimiter)
+        known = len({*texts, *LABEL_NAMES} & set(header))
+        is_prose = may_be_prose and known < 2 and (position, delimiter) != (first, "\t")
+        if texts & set(header) and not is_prose:
+            ranked.setdefault((known, -position, len(header)), (position, delimiter, header))
     return ranked[max(ranked)] if ranked else None
+
+
+def _may_be_data(lines: Sequence[str], position: int, delimiter: str, header: list[str]) -> bool:
+    """A label such as "question" is also a column's name. Then a full row stands above it, or it comes again below."""
+    if len(header) < 2 or len(named := [i for i, name in enumerate(header) if name in _KNOWN_NAMES]) != 1:
+        return False
+    rows = [_names(line, delimiter) for line in lines]
+    above = [row for row in rows[:position] if any(row)][-1:]
+    below = [row for row in rows[position:] if len(row) == len(header) and row != header]
+    is_repeated = any(row[named[0]] == header[named[0]] for row in below)
+    return is_repeated or any(len(row) == len(header) and all(row) for row in above)
+
+
+def _names(line: str, delimiter: str) -> list[str]:
+    """Give none for a line so long that, with another delimiter, it is one cell."""
+    return (
+        [_plain(x) for _, cells in _cells([line], delimiter) for x in cells]
+        if len(line) <= csv.field_size_limit()
+        else []
+    )
 
 
 def _cells(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator[tuple[int, list[str]]]:

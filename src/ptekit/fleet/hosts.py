@@ -12,6 +12,7 @@ from typing import Any
 import ptekit
 from ptekit.errors import PtekitError
 from ptekit.fleet.orders import Order
+from ptekit.preflight import settle, source_of
 from ptekit.report import Report
 from ptekit.reuse import reusing
 from ptekit.worker import Worker, WorkerError
@@ -39,8 +40,12 @@ class Host:
     def __init__(self, threads: int) -> None:
         self._environment = {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "PASSIVE"}
         self._worker: Worker | None = None
+        self._last: Order | None = None
 
     def fill(self, order: Order, verbose: bool) -> Outcome:
+        if self._last and source_of(self._last.model) == "factory" and source_key(self._last) != source_key(order):
+            self.stop()  # The user's code may have changed anything in that process.
+        self._last = order
         if self._worker is None or not self._worker.is_usable:
             self._worker = Worker(environment=self._environment)
         self._worker.verbose, start = verbose, time.perf_counter()
@@ -60,7 +65,6 @@ def cores() -> int:
 
 
 def _fill(order: Order, verbose: bool) -> Outcome:
-    from ptekit.preflight import settle
     from ptekit.warm_up import start_compiler
 
     if (key := source_key(order)) not in _kept:

@@ -142,6 +142,7 @@ def _validated(kind: Any, content: dict[str, Any], path: Path, text: str, table:
         if fault["type"] == "extra_forbidden":
             is_misplaced = not table and name in _Table.model_fields
             hint = "Put it into an [[export]] table." if is_misplaced else did_you_mean(name, kind.model_fields)
+            hint = "Put it at the top, above the first [[export]]." if table and name == "output" else hint
             problem = f"unknown key {key!r}. {hint}"
         raise UsageError(f"{_place(path, text, table, key)}: {problem}") from None
 

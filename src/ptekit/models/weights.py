@@ -19,6 +19,7 @@ from ptekit.tensors import tensors_in
 from ptekit.upstream.wrappers import without_wrappers
 
 RANDOM = "random"
+_LFS_POINTER = b"version https://git-lfs"
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
 
 
@@ -30,6 +31,9 @@ def load_weights(model: Model, weights: PathLike) -> Model:
     path = Path(weights).expanduser()
     if not path.is_file():
         raise PtekitError(f"there is no weights file {path}. Name a state dict or a .safetensors file.")
+    with explained(f"cannot read {path}"), path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) in (_LFS_POINTER, b""):
+            raise PtekitError(f"{path} is empty or a Git LFS pointer. Fetch the weights, as with git lfs pull.")
     with explained(f"the weights in {path} do not load into {model.name}", "Pass a state dict with the same keys."):
         if path.suffix.lower() == ".safetensors":
             state: Any = safetensors.torch.load_file(path)

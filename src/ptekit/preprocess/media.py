@@ -27,6 +27,8 @@ SUFFIXES = {
 def read_image(source: str | Path | Image.Image) -> Image.Image:
     """Give the picture upright, in 8-bit RGB."""
     if not isinstance(source, Image.Image):
+        if Path(source).is_dir():
+            raise PtekitError(f"{source} is a folder. Name the pictures in it, as in {Path(source, '*.jpg')}.")
         if not Path(source).is_file():
             raise PtekitError(f"there is no image file {source}. Name a picture, such as a JPEG or a PNG.")
         fix = "Remove it, or save it again as a smaller JPEG or PNG."

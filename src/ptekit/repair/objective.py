@@ -28,6 +28,7 @@ _MOST_BYTES = 1 << 28
 _SHARE_OF_BUDGET = 0.4
 _SPARE_DB = 1.0
 _CERTAIN = 0.97
+_UNCOMPARABLE = 1e6
 
 
 class Objective:
@@ -54,6 +55,8 @@ class Objective:
         with simulating(still_graph(graph), self._precision, self._target) as run:
             for sample, expected in self._cases:
                 trials.append(Trial("", sample.inputs, expected, run(sample.inputs)))
+                if any(x.shape != y.shape for x, y in zip(expected, trials[-1].actual, strict=True)):
+                    return _UNCOMPARABLE  # A score has crossed a threshold.
                 board.add(sample, expected, trials[-1].actual)
         accuracy, criteria = board.result(self._criteria.points), self._criteria
         excesses = [self._noise_excess(trials, index) for index in range(len(trials[0].expected))]

@@ -150,6 +150,8 @@ class Judge:
         return len(self._names) if self._subject.captured.model.metric else 1
 
     def _advice(self, option: str) -> str:
+        if not self._has_data and self._subject.precision.needs_calibration:
+            return "Made-up inputs may lie outside the ranges that the file was calibrated for. Pass --data."
         return advice(self._subject.target.precisions(), self._subject.precision, option)
 
     def _sqnr_against_simulation(self) -> Sequence[float | None]:

@@ -11,6 +11,7 @@ from ptekit.data import Dataset
 from ptekit.errors import CheckError, PtekitError, explained
 from ptekit.evidence import Evidence
 from ptekit.isolation import Runner, running
+from ptekit.precision import Precision
 from ptekit.progress import Progress
 from ptekit.report import CheckReport, Latency
 from ptekit.runtime.session import Session
@@ -108,12 +109,21 @@ class Observations:
             if simulates_all and case.simulated is not None:
                 self.simulated_scores.add(sample, case.expected, case.simulated)
 
+    def _causes_of_other_shapes(self) -> list[str]:
+        captured = self.subject.captured
+        if not captured.has_varying_rows or self.subject.precision is Precision.FP32:
+            return captured.suspicions()
+        return [
+            "Values decide an output's size, and rounding can move one across a threshold. "
+            "Return all rows with their scores and filter them outside the model, or use -p fp32."
+        ]
+
     def _try_file(self, case: Case, *, keep: bool) -> Tensors:
         try:
             with explained("the graph does not run"):
                 actual = self._run(case.inputs)
             fault = mismatch(case.name, case.expected, actual, self._names)
-            fault = fault and "\n  ".join([fault, *self.subject.captured.suspicions()])
+            fault = fault and "\n  ".join([fault, *self._causes_of_other_shapes()])
         except PtekitError as error:
             fault = f"On {case.name}, {error}"
         if fault:

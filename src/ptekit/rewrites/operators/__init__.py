@@ -13,7 +13,17 @@ from torch.fx.node import map_aggregate
 
 from ptekit.nodes import is_operation, operator_name
 from ptekit.rewrites.editing import inline, replace_with, value_of
-from ptekit.rewrites.operators import arithmetic, detection, drawing, matrices, pooling, scattering, selecting, sorting
+from ptekit.rewrites.operators import (
+    arithmetic,
+    detection,
+    drawing,
+    integers,
+    matrices,
+    pooling,
+    scattering,
+    selecting,
+    sorting,
+)
 from ptekit.rewrites.operators.complex_numbers import split_complex, touches_complex
 from ptekit.runtime.kernels import has_kernel
 from ptekit.upstream.decompositions import core_parts, in_core_operators, simplified
@@ -22,7 +32,7 @@ from ptekit.upstream.torch_internals import is_aten, is_foreign, may_mutate, nam
 # Each takes its operator's arguments by their names. It returns NotImplemented to leave the operator as it is.
 _EQUIVALENTS = {
     operator: function
-    for family in (arithmetic, drawing, matrices, pooling, scattering, selecting, sorting)
+    for family in (arithmetic, drawing, integers, matrices, pooling, scattering, selecting, sorting)
     for operator, function in family.EQUIVALENTS.items()
 }
 # The runtime has kernels for these, but they need their equivalents even as a part of another operator.
@@ -49,7 +59,11 @@ def _replace(node: fx.Node) -> list[fx.Node]:
         arguments = {"x" if name in ("self", "input") else name: x for name, x in named_arguments(node).items()}
         if node.target in selecting.INDEXERS and not selecting.is_placed_by_values(**value_of(arguments)):
             return []  # Slices are many, and tracing each to learn this is slow.
-        if node.target in _UNSOUND or not _is_scalar(value_of(node.args[0])):
+        if (is_integral := node.target in integers.EQUIVALENTS) and not integers.is_affected(
+            node.target, value_of(node)
+        ):
+            return []
+        if is_integral or node.target in _UNSOUND or not _is_scalar(value_of(node.args[0])):
             with suppress(GuardOnDataDependentSymNode):
                 return replace_with(node, function, arguments)
     # What cannot be taken apart is left for a delegate to take, or for lowering to name.

@@ -14,15 +14,6 @@ from ptekit.upstream.torch_internals import largest
 aten = torch.ops.aten
 
 
-def remainder(x: Tensor, other: Tensor | int | float) -> Any:
-    """For integers the runtime gives the sign of the dividend, and Python that of the divisor."""
-    rest = torch.fmod(x, other)
-    if rest.is_floating_point():
-        return NotImplemented
-    divisor = torch.zeros_like(rest) + other
-    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
-
-
 def _sign_bit(x: Tensor) -> Tensor:
     return (x < 0) | (1 / x < 0) if x.is_floating_point() else x < 0
 
@@ -78,8 +69,6 @@ def instance_norm(x: Tensor, use_input_stats: bool, **others: Any) -> Any:
 
 
 EQUIVALENTS: dict[Any, Callable[..., Any]] = {
-    aten.remainder.Scalar: remainder,
-    aten.remainder.Tensor: remainder,
     **dict.fromkeys(
         (aten.__lshift__.Scalar, aten.__lshift__.Tensor), lambda x, other: aten.bitwise_left_shift(x, other)
     ),
