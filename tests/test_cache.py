@@ -170,5 +170,6 @@ def test_a_folder_that_others_can_enter_or_that_cannot_be_made_is_not_used(folde
 
 
 def test_the_command_finds_what_another_process_made(cli, text_model):
-    runs = [cli("export", text_model, "--json", *extra) for extra in ([], [], ["--no-cache"])]
-    assert [json.loads(run.stdout)["cached"] for run in runs] == [False, True, False]
+    assert not ptekit.export(text_model).report.cached
+    runs = [cli("export", text_model, "--json", *extra) for extra in ([], ["--no-cache"])]
+    assert [json.loads(run.stdout)["cached"] for run in runs] == [True, False]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CannotRunHere, Faulty, Function, colour_classifier, mlp
+from support import CannotRunHere, Faulty, Function, captured, colour_classifier, mlp
 from torch import nn
 from torch.export import Dim
 
@@ -15,6 +15,7 @@ from ptekit.precision import Precision
 from ptekit.targets.xnnpack import Xnnpack
 from ptekit.verify.compare import Trial, faults
 from ptekit.verify.gates import Criteria, float_gate, simulation_gate
+from ptekit.verify.hashing import with_large_ids
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,7 @@ from ptekit.verify.gates import Criteria, float_gate, simulation_gate
 def test_a_wrong_file_is_refused(fault, message):
     shapes = ({0: Dim("n", max=64)},)
     with pytest.raises(ptekit.CheckError, match=message) as caught:
-        ptekit.export(mlp(), (torch.randn(4, 16),), dynamic_shapes=shapes, target=Faulty(fault=fault))
+        ptekit.export(nn.Linear(16, 8), (torch.randn(4, 16),), dynamic_shapes=shapes, target=Faulty(fault=fault))
     assert "No file was written" in str(caught.value)
     assert caught.value.check.failures
 
@@ -88,6 +89,21 @@ def test_a_later_check_of_a_calibrated_file_on_made_up_inputs_asks_for_data(tmp_
     path = ptekit.export(module, example, precision="int8", data=list(torch.rand(16, 1, 16))).save(tmp_path)
     with pytest.raises(ptekit.CheckError, match="Pass --data"):
         ptekit.check(path, module, example)
+
+
+@pytest.mark.parametrize(
+    ("function", "is_hashed"),
+    [
+        (lambda x: (x % 7).float(), True),
+        (lambda x: ((x[:2] * 31 ^ x[2:]).fmod(7), x != 0), True),
+        (lambda x: x % 7 + x.sin(), False),
+        (lambda x: (x % 7, x + 1), False),
+        (lambda x: x > 0, False),
+    ],
+)
+def test_only_ids_that_are_hashed_get_large_values(function, is_hashed):
+    ids = with_large_ids(captured(Function(function), torch.arange(4)).graph)
+    assert bool(ids and ids[0].min() > 2**53) == is_hashed
 
 
 def test_no_check_says_not_run():

@@ -167,3 +167,11 @@ def test_an_operator_that_qnn_lacks_is_listed_with_the_reason():
 @pytest.mark.parametrize("name", ["linear", "add"])
 def test_examples(name):
     assert ptekit.export(f"example:{name}", target=TARGET).report.delegation.share == 1
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_hashed_ids_keep_their_64_bits(precision):
+    module = Function(lambda ids, table, head: head(table(ids % 50)), table=nn.Embedding(50, 8), head=nn.Linear(8, 8))
+    data, ids = list(torch.randint(999, (40, 4))), torch.randint(2**62, (4,))
+    program = ptekit.export(module, (data[0],), target=TARGET, precision=precision, data=data, check_samples=1)
+    assert sqnr_db(module(ids), ptekit.load(program)(ids)) > 20

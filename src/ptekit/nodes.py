@@ -28,6 +28,11 @@ def operator_name(node: fx.Node) -> str:
     return str(name() if callable(name) else getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
+def is_integer_arithmetic(node: fx.Node) -> bool:
+    is_arithmetic = operator_name(node) in ("aten::add", "aten::sub", "aten::mul", "aten::div")
+    return is_arithmetic and str(getattr(node.meta.get("val"), "dtype", "")) in ("torch.int32", "torch.int64")
+
+
 def module_path(node: fx.Node) -> str:
     stack = node.meta.get("nn_module_stack")
     return str(next(reversed(stack.values()))[0]) if stack else ""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ptekit.nodes import origin
+from ptekit.nodes import is_integer_arithmetic, origin
 from ptekit.upstream.torch_internals import is_aten, may_mutate, named_arguments, schema_text
 
 _LIBRARY = torch.library.Library("ptekit_float", "DEF")
@@ -30,11 +30,14 @@ _originals: dict[Any, Any] = {_loop: torch.ops.higher_order.scan}
 
 
 def hide(module: fx.GraphModule, origins: Collection[int]) -> None:
-    """Loops always are. Their weights are inputs of the body, which torchao would quantize on every step."""
+    """Loops always are. Their weights are inputs of the body, which torchao would quantize on every step.
+
+    So is integer arithmetic, which some quantizers would round or turn into float.
+    """
     for node in module.graph.nodes:
         if node.target is torch.ops.higher_order.scan:
             node.target = _loop
-        elif origin(node) in origins and is_aten(node) and not may_mutate(node):
+        elif (origin(node) in origins or is_integer_arithmetic(node)) and is_aten(node) and not may_mutate(node):
             numbers = frozenset(name for name, argument in named_arguments(node).items() if _is_number(argument))
             node.target = _double_of(node.target, numbers)
             node.meta[_PUT_ASIDE] = {key: node.meta.pop(key) for key in _PROVENANCE if key in node.meta}

@@ -116,7 +116,7 @@ class Qnn(Target):
 
         htp = qnn.generate_htp_compiler_spec(use_fp16=options.precision in _IN_FP16)
         specs = options.merged_specs(qnn.generate_qnn_executorch_compiler_spec(QcomChipset[self.chip], htp))
-        return qnn_flow(program, specs, options.integer_io)
+        return qnn_flow(program, specs, options.integer_io, options.on_cpu)
 
 
 def _library_folder() -> Path | None:

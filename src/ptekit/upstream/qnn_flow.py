@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from executorch.backends.qualcomm._passes import TagQuantIO
+from executorch.backends.qualcomm._passes import DecomposeDivMode, I64toI32, TagQuantIO
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.partition.qnn_partitioner import QnnPartitioner
 from executorch.backends.qualcomm.utils import constants
@@ -20,13 +20,15 @@ from torch.export import ExportedProgram
 
 from ptekit.errors import PtekitError
 from ptekit.integer_io import IntegerIo
-from ptekit.nodes import operator_name
+from ptekit.nodes import is_integer_arithmetic, operator_name, origin
 from ptekit.targets.flow import Flow, Lowering
 from ptekit.upstream.refusals import qnn_refusals
 
 
 @contextmanager
-def qnn_flow(program: ExportedProgram, specs: list[Any], integer_io: IntegerIo) -> Iterator[Flow]:
+def qnn_flow(
+    program: ExportedProgram, specs: list[Any], integer_io: IntegerIo, on_cpu: Container[int | None]
+) -> Iterator[Flow]:
     # A delegate that owns a buffer gives garbage when the model reads the new value after updating it.
     partitioner = QnnPartitioner(specs, skip_mutable_buffer=True)
     manager = get_qnn_pass_manager_cls(partitioner.backend)()
@@ -37,6 +39,10 @@ def qnn_flow(program: ExportedProgram, specs: list[Any], integer_io: IntegerIo) 
             "get_quant_io_dtype_fn": lambda node: _integer_ends(node.graph, program, integer_io).get(node)
         },
     }
+    # That pass gives a float quotient of integers. Without it the division stays on the CPU.
+    divisions = (node for node in program.graph.nodes if operator_name(node) == "aten::div")
+    jobs[DecomposeDivMode][constants.QCOM_PASS_ACTIVATE_KEY] = not any(map(is_integer_arithmetic, divisions))
+    jobs[I64toI32][constants.QCOM_PASS_ARGS_KWARGS_DEFAULTS_KEY]["skip_node"] = _wide_inputs(program, on_cpu)
     program = manager.transform_for_export_pipeline(program)
     passes = manager.get_to_edge_transform_passes(program, passes_job=jobs, compiler_specs=specs)
 
@@ -48,6 +54,15 @@ def qnn_flow(program: ExportedProgram, specs: list[Any], integer_io: IntegerIo) 
 
     with QnnManagerContext({"forward": specs}), qnn_refusals() as refusal:
         yield Flow(program, partitioner, _withhold, passes, qnn_edge_config(), finish, makes_integer_io=True)
+
+
+def _wide_inputs(program: ExportedProgram, on_cpu: Container[int | None]) -> frozenset[Any]:
+    """Stock cuts every int64 input to 32 bits, even where the arithmetic on it is kept on the CPU."""
+    return frozenset(
+        node.target
+        for node in program.graph.find_nodes(op="placeholder")
+        if any(origin(x) in on_cpu and getattr(x.meta.get("val"), "dtype", None) is torch.int64 for x in node.users)
+    )
 
 
 def _withhold(nodes: Sequence[fx.Node]) -> None:

@@ -14,6 +14,7 @@ from ptekit.invent import Daring, invent_inputs
 from ptekit.isolation import Runner, borrowed
 from ptekit.targets.flow import Setting
 from ptekit.tensors import Tensors
+from ptekit.verify.hashing import with_large_ids
 
 Shapes = Sequence[Sequence[int]]
 
@@ -43,6 +44,8 @@ def probes(
     for shapes in _doubtful_shapes(captured, doubtful):
         if case := _first_valid(captured, eager, rng, shapes, list(Daring), must_be_finite):
             yield _name(shapes), *case
+    if (ids := with_large_ids(captured.graph)) and (outputs := _attempt(captured, eager, ids, must_be_finite)):
+        yield "ids of 62 bits (if yours are smaller, take them as int32)", ids, outputs
     yield "the example, called again", example, eager(example)
 
 

@@ -22,7 +22,12 @@ def is_affected(operator: Any, result: Tensor) -> bool:
 def _remainder(x: Tensor | int, other: Tensor | int) -> Tensor:
     """The runtime also gives the sign of the dividend, and Python that of the divisor."""
     x = x if isinstance(x, Tensor) else torch.zeros_like(other) + x  # type: ignore[arg-type]
-    return _rest(x, other, x // other)
+    return _rest(x, other, _downward(x, other))
+
+
+def _downward(x: Tensor, other: Tensor | int) -> Tensor:
+    """Qualcomm's flow fails on `//` with a plain number."""
+    return torch.div(x, other, rounding_mode="floor")
 
 
 def _rest(x: Tensor, other: Tensor | int, quotient: Tensor) -> Tensor:
@@ -30,7 +35,7 @@ def _rest(x: Tensor, other: Tensor | int, quotient: Tensor) -> Tensor:
 
 
 def _toward_zero(x: Tensor, other: Tensor | int) -> Tensor:
-    floor = x // other
+    floor = _downward(x, other)
     return floor + ((floor < 0) & (_rest(x, other, floor) != 0)).to(floor.dtype)
 
 
@@ -71,6 +76,7 @@ EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.div.Scalar_mode, aten.div.Tensor_mode), _divide),
     **dict.fromkeys((aten.floor.default, aten.ceil.default, aten.trunc.default), lambda x: x.clone()),
     **dict.fromkeys((aten.pow.Scalar, aten.pow.Tensor_Tensor), _powers),
+    aten.floor_divide.default: _downward,
     aten.pow.Tensor_Scalar: _power,
     aten.square.default: lambda x: _power(x, 2),
     aten.sum.dim_IntList: _sum,
