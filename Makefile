@@ -9,9 +9,10 @@ demo: $(VENV)/.installed
 	$(BIN)/ptekit export $(DEMO_MODEL) -p int8-dynamic -o build/sst2.pte
 	$(BIN)/ptekit run build/sst2.pte "a charming film"
 
-# A test mostly waits for its worker, so two run at once. Torch's idle threads would otherwise spin.
+# A test mostly waits for its worker, so two run at once. Torch's idle threads would otherwise spin,
+# and with no bytecode each of the many processes would compile the source again.
 test: $(VENV)/.installed
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_WAIT_POLICY=PASSIVE PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

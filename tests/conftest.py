@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+gc.set_threshold(100_000)  # As in the command.
 os.environ["PTEKIT_CACHE_GB"] = "0"  # Each test does its own work, and leaves nothing in the user's cache.
 
 WORDS = ["the", "a", "film", "is", "was", "good", "bad", "great", "dull", "it", "and", "i", "of", "to", "in"]

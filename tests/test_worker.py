@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import CrashingCompiler, Function, HangingCompiler, convnet, mlp
+from support import CrashingCompiler, Function, HangingCompiler, convnet, mlp, without_repair
 
 import ptekit
 from ptekit.targets.portable import Portable
@@ -27,7 +27,7 @@ def test_a_crash_is_an_error_and_loaded_programs_recover_unless_they_had_state()
     counting = Function(lambda x, total: total.add_(x) * 1, total=torch.zeros(1, 16))
     stateful = ptekit.load(ptekit.export(counting, (x,)).buffer)
     before, _ = plain(x), stateful(x)
-    with pytest.raises(ptekit.PtekitError, match=r"lowering for xnnpack crashed \(Abort"):
+    with without_repair(), pytest.raises(ptekit.PtekitError, match=r"lowering for xnnpack crashed \(Abort"):
         ptekit.export(mlp(), (x,), target=CrashingCompiler())
     assert torch.equal(plain(x), before)
     with pytest.raises(ptekit.PtekitError, match="state is gone"):

@@ -1,5 +1,6 @@
 """The command line: argument parsing and printing only. Each command imports what it needs, so --help is instant."""
 
+import gc
 import os
 import signal
 import sys
@@ -175,6 +176,7 @@ def targets(as_json: Json = False) -> None:
 def main() -> None:
     # By default torch's idle threads spin, and take cores from the worker and from other exports.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    gc.set_threshold(100_000)  # The imports make millions of objects, nearly all of which stay alive.
     for ending in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(ending) is signal.SIG_DFL:  # Under nohup it is not.
             signal.signal(ending, lambda number, _: sys.exit(128 + number))  # So that drafts are removed.
