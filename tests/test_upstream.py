@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -76,6 +77,21 @@ def test_xnnpack_still_runs_every_pass():
 
     idle = torch.export.export(nn.Tanh(), (torch.ones(1),))
     assert PASS_TRIGGERS.keys() <= {kind.__name__ for kind in XNNPACKPassManager(idle).passes}
+
+
+def test_xnnpacks_quantizer_still_traces_patterns_that_change_nothing():
+    from executorch.backends.xnnpack.quantizer import xnnpack_quantizer, xnnpack_quantizer_utils
+
+    def export():
+        return ptekit.export(module, (data[0],), precision="int8", data=data, max_drop=100, min_sqnr=0).buffer
+
+    module, data = convnet(), list(torch.randn(4, 1, 3, 8, 8))
+    stock = xnnpack_quantizer_utils._get_aten_graph_module_for_pattern
+    with patch.object(xnnpack_quantizer_utils, stock.__name__, side_effect=stock) as tracing:
+        ours = export()
+        assert not tracing.called
+        with patch("ptekit.upstream.xnnpack_quantizer.QuickQuantizer", xnnpack_quantizer.XNNPACKQuantizer):
+            assert export() == ours and tracing.called
 
 
 def test_xnnpack_still_widens_half_convolution_weights():

@@ -13,6 +13,7 @@ from support import CrashingCompiler, Function, HangingCompiler, convnet, mlp, w
 
 import ptekit
 from ptekit.targets.portable import Portable
+from ptekit.warm_up import start_runtime
 from ptekit.worker import WorkerError, shared_worker
 
 
@@ -40,6 +41,17 @@ def test_a_hang_is_an_error_and_ends_the_worker(monkeypatch):
     with pytest.raises(ptekit.PtekitError, match="did not finish in 1 s"):
         ptekit.export(mlp(), (torch.randn(1, 16),), target=HangingCompiler())
     assert not is_running(pid)
+
+
+def test_the_worker_loses_a_variable_when_the_caller_does(monkeypatch):
+    def seen_there():
+        start_runtime(verbose=False)
+        return shared_worker().call("asking", os.getenv, "SOME_SETTING")
+
+    monkeypatch.setenv("SOME_SETTING", "on")
+    assert seen_there() == "on"
+    monkeypatch.delenv("SOME_SETTING")
+    assert seen_there() is None
 
 
 def test_the_worker_is_reused_and_survives_an_exception():

@@ -13,6 +13,9 @@ from ptekit.targets.base import Target
 from ptekit.upstream.runtime import stock_runtime
 from ptekit.worker import Worker, shared_worker
 
+_callers_variables = set(os.environ)
+"""In a worker, those that a target did not set itself."""
+
 
 def compiler_worker(target: Target) -> Worker:
     return shared_worker(target.sdk_python, target.compiler_environment())
@@ -34,6 +37,10 @@ def start_compiler(target: Target, *, verbose: bool) -> None:
 
 def _follow_caller(environment: dict[str, str], path: list[str]) -> None:
     """Since the worker started, the caller may have pointed at an SDK or at a target's package."""
+    for name in _callers_variables - environment.keys():
+        os.environ.pop(name, None)
+    _callers_variables.clear()
+    _callers_variables.update(environment)
     os.environ.update(environment, TMPDIR=tempfile.gettempdir())
     sys.path[:] = path
 

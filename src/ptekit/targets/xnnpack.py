@@ -60,6 +60,8 @@ class Xnnpack(Target):
         from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack
         from torchao.quantization import pt2e
 
+        from ptekit.upstream.xnnpack_quantizer import QuickQuantizer
+
         config = xnnpack.get_symmetric_quantization_config(
             is_per_channel=True, is_qat=training, is_dynamic=precision is Precision.INT8_DYNAMIC
         )
@@ -68,7 +70,7 @@ class Xnnpack(Target):
         if training:
             observer = pt2e.FakeQuantize.with_args(observer=pt2e.MovingAveragePerChannelMinMaxObserver, eps=2**-20)
         config = replace(config, weight=replace(config.weight, observer_or_fake_quant_ctr=observer))
-        return xnnpack.XNNPACKQuantizer().set_global(config).set_filter_function(lambda node: not _stays_float(node))
+        return QuickQuantizer().set_global(config).set_filter_function(lambda node: not _stays_float(node))
 
     def widening(self, precision: Precision) -> Widening | None:
         if precision is Precision.INT4:

@@ -23,7 +23,7 @@ from ptekit.errors import CompilerFaultError
 from ptekit.precision import Precision
 from ptekit.targets.cuda.architectures import Architecture
 from ptekit.targets.cuda.gpu import package_folder
-from ptekit.targets.cuda.toolchain import PORTABLE_CPUS, build_driver_stub, cuda_home, symbols
+from ptekit.targets.cuda.toolchain import PORTABLE_CPUS, build_driver_stub, cpp_compiler, cuda_home, symbols
 from ptekit.upstream.cuda.cross import without_gpu
 from ptekit.upstream.cuda.layouts import choose_layouts, fusing_into_convolutions
 from ptekit.worker import scratch
@@ -83,6 +83,7 @@ def building(precision: Precision, absent: Architecture | None) -> Iterator[Buil
     home = cuda_home()
     assert home is not None
     settings = {
+        "cpp.cxx": (None, cpp_compiler()),  # The default is what CXX was when Inductor was imported.
         "cpp.march": PORTABLE_CPUS[platform.machine()],  # The default is this machine's own CPU.
         "cpp.vec_isa_ok": False,  # So are the vector instructions, which it also takes ten seconds to find.
         "aot_inductor.enable_line_tables": False,  # They would be most of the .pte.
