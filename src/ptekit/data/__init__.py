@@ -119,6 +119,7 @@ def open_data(
 ) -> Dataset:
     """Select samples evenly from all of `data`, so that its order does not matter: 1,000, or `wanted` if more."""
     size = max(_SELECTED, wanted or 0)
+    most_read = max(size, MOST_SCANNED)
     text_columns = [text_columns] if isinstance(text_columns, str) else text_columns
     reader = SampleReader(captured.model, captured.signature, Classes.of(captured))
     language = captured.model.language
@@ -127,16 +128,16 @@ def open_data(
         dataset = Dataset([partial(list, [piece]) for piece in passages], reader)
     elif not isinstance(data, str | os.PathLike):
         items = [data] if isinstance(data, Tensor | np.ndarray | Mapping) or _are_columns(data, reader) else data
-        spread = thinned(items, max(size, MOST_SCANNED))
+        spread = thinned(items, most_read)
         dataset = _from_stream(items, reader, size) if spread is None else _from_stream(spread, reader, size, None)
     elif data == RANDOM:
         made_up = [partial(_random_piece, captured, seed) for seed in range(_RANDOM_SAMPLES)]
         dataset = Dataset(made_up, reader, is_random=True)
     elif Path(data).suffix.lower() == ".npz":
-        rows = npz.read(Path(data).expanduser(), captured.signature, max(size, MOST_SCANNED), reader.notes)
+        rows = npz.read(Path(data).expanduser(), captured.signature, most_read, reader.notes)
         dataset = _from_stream(rows, reader, size, None)
     elif Path(data).suffix.lower() == ".npy":
-        dataset = _from_stream(npz.read_rows(Path(data).expanduser(), max(size, MOST_SCANNED)), reader, size, None)
+        dataset = _from_stream(npz.read_rows(Path(data).expanduser(), most_read), reader, size, None)
     else:
         path = Path(data).expanduser()
         entries = folder.read(path, reader) if path.is_dir() else table.read(path, reader, text_columns, label_column)

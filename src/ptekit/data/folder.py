@@ -64,12 +64,13 @@ def _label_folders(paths: list[tuple[str, ...]], classes: Classes | None) -> lis
     named = (level for level in levels if classes.have_names(set(level)))
     # An archive often unpacks into one folder more.
     several = [level for level in levels if len(set(level)) > 1 and not all(map(_is_split, set(level)))]
-    ranked = sorted(several, key=lambda level: 2 * sum(map(_mentions_a_split, set(level))) > len(set(level)))
-    return next(named, None) or next(iter(ranked), levels[0] if len(set(levels[0])) == 1 else levels[-1])
+    otherwise = levels[0] if len(set(levels[0])) == 1 else levels[-1]
+    return next(named, None) or min(several, key=_mostly_mentions_splits, default=otherwise)
 
 
-def _mentions_a_split(name: str) -> bool:
-    return not _SPLITS.isdisjoint(re.split(r"[\W\d_]", name.lower()))
+def _mostly_mentions_splits(level: list[str]) -> bool:
+    names = set(level)
+    return 2 * sum(not _SPLITS.isdisjoint(re.split(r"[\W\d_]", name.lower())) for name in names) > len(names)
 
 
 def _is_split(name: str) -> bool:

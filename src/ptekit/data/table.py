@@ -27,7 +27,8 @@ _PAIR_NAMES = (
     *(("text", "text_pair"), ("question", "context"), ("question", "sentence"), ("query", "passage")),
     ("question", "passage"),
 )
-_KNOWN_NAMES = {*_TEXT_NAMES, *chain(*_PAIR_NAMES), *LABEL_NAMES}
+_ANY_TEXT_NAMES = {*_TEXT_NAMES, *chain(*_PAIR_NAMES)}
+_KNOWN_NAMES = {*_ANY_TEXT_NAMES, *LABEL_NAMES}
 _LINES_ABOVE_HEADER = 20
 _ROWS_WITH_KEYS = 10_000  # A JSON row may leave a key out.
 
@@ -120,7 +121,7 @@ def _find_header(
     lines: Sequence[str], wanted: Sequence[str], *, may_be_prose: bool
 ) -> tuple[int, str, list[str]] | None:
     """Find the line, and the delimiter, that name a text column and the most others that we know."""
-    texts = set(wanted) or {*_TEXT_NAMES, *chain(*_PAIR_NAMES)}
+    texts = set(wanted) or _ANY_TEXT_NAMES
     first = next((position for position, line in enumerate(lines) if line.strip()), 0)
     ranked: dict[tuple[int, ...], tuple[int, str, list[str]]] = {}
     for (position, line), delimiter in product(enumerate(lines), "\t,;|"):
@@ -144,12 +145,9 @@ def _may_be_data(lines: Sequence[str], position: int, delimiter: str, header: li
 
 
 def _names(line: str, delimiter: str) -> list[str]:
-    """Give none for a line so long that, with another delimiter, it is one cell."""
-    return (
-        [_plain(x) for _, cells in _cells([line], delimiter) for x in cells]
-        if len(line) <= csv.field_size_limit()
-        else []
-    )
+    if len(line) > csv.field_size_limit():  # With another delimiter, it would be one cell.
+        return []
+    return [_plain(x) for _, cells in _cells([line], delimiter) for x in cells]
 
 
 def _cells(lines: Iterable[str], delimiter: str, width: int = 0) -> Iterator[tuple[int, list[str]]]:

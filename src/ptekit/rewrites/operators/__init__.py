@@ -55,14 +55,13 @@ def _replace_all(nodes: Iterable[fx.Node], outer: frozenset[Any] = frozenset()) 
 def _replace(node: fx.Node) -> list[fx.Node]:
     if is_aten(node) and touches_complex(node):
         return inline(node, in_core_operators)
+    is_integral = node.target in integers.EQUIVALENTS
+    if is_integral and not integers.is_affected(node.target, value_of(node)):
+        return []
     if function := _EQUIVALENTS.get(node.target) or detection.EQUIVALENTS.get(operator_name(node)):
         arguments = {"x" if name in ("self", "input") else name: x for name, x in named_arguments(node).items()}
         if node.target in selecting.INDEXERS and not selecting.is_placed_by_values(**value_of(arguments)):
             return []  # Slices are many, and tracing each to learn this is slow.
-        if (is_integral := node.target in integers.EQUIVALENTS) and not integers.is_affected(
-            node.target, value_of(node)
-        ):
-            return []
         if is_integral or node.target in _UNSOUND or not _is_scalar(value_of(node.args[0])):
             with suppress(GuardOnDataDependentSymNode):
                 return replace_with(node, function, arguments)
